@@ -1,0 +1,47 @@
+"""The limits of a request, and the checks that name them."""
+
+from numbers import Integral
+
+from keyengine.errors import LimitError, RequestError, quote
+
+MAX_TOKEN_ID = 2**32 - 1
+MAX_TOKENS = 2**24
+MAX_MEDIA_ITEMS = 65_536
+MAX_TEXT_BYTES = 4096
+MAX_POSITION = 2**32 - 1
+
+
+def check_text(field: str, value: object, *, allow_empty: bool = False) -> str:
+    """Return `value` if it is valid text. It may be a salt, so no message quotes it."""
+    if not isinstance(value, str):
+        raise RequestError(f"{field} is of type {type(value).__name__}; pass text")
+    if not value and not allow_empty:
+        raise RequestError(f"{field} is empty; pass text that identifies it")
+    try:
+        too_long = len(value) > MAX_TEXT_BYTES or len(value.encode()) > MAX_TEXT_BYTES
+    except UnicodeEncodeError:
+        raise RequestError(f"{field} holds a lone surrogate; pass valid Unicode") from None
+    if too_long:
+        raise LimitError(
+            f"{field} has {len(value):,} characters, past the limit of 4 KiB ({MAX_TEXT_BYTES} "
+            "bytes) of UTF-8; pass a digest of it"
+        )
+    return value
+
+
+def check_position(field: str, value: object, *, least: int = 0, most: int = MAX_POSITION) -> int:
+    """Return `value` as a plain int if it can be an offset or a length."""
+    if type(value) is not int:
+        if isinstance(value, bool) or not isinstance(value, Integral):
+            raise RequestError(f"{field} is {quote(value)}; pass an integer")
+        value = int(value)
+    if not least <= value <= most:
+        raise RequestError(f"{field} is {quote(value)}; pass an integer from {least} to {most}")
+    return value
+
+
+def check_token_count(count: int) -> None:
+    if count > MAX_TOKENS:
+        raise LimitError(
+            f"tokens has {count:,} ids, past the limit of {MAX_TOKENS:,} (2^24) a request"
+        )
