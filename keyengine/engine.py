@@ -1,0 +1,130 @@
+"""The entry point: one config, and the keys that it gives to requests."""
+
+import warnings
+from collections.abc import Sequence
+from itertools import product
+from typing import Any, Self
+
+from keyengine.config import Config, ConfigSource
+from keyengine.errors import ConfigError, RequestError, quote
+from keyengine.key import Keys
+from keyengine.keyer import Keyer
+from keyengine.phases import Plan
+from keyengine.producers.base import Producer
+from keyengine.producers.loader import load_producers
+from keyengine.producers.runner import ProducerRunner
+from keyengine.request import Request
+from keyengine.schema.legacy import LegacyKeys
+from keyengine.tracker import Tracker
+
+
+class KeyEngine:
+    """Keys requests under one config. It never changes, so threads can share it.
+
+    `plugins` are producer objects to run besides those that the config names.
+    """
+
+    def __init__(self, config: ConfigSource, *, plugins: Sequence[Producer] = ()) -> None:
+        checked = Config.load(config)
+        self._plugins = tuple(plugins)
+        self._keyer = Keyer(checked, ProducerRunner(load_producers(checked, self._plugins)))
+        if self._keyer.producers.substitutes and checked.phase == "native":
+            warnings.warn(
+                "placeholder_substitution is deprecated outside a migration and does nothing in "
+                "phase 'native'; remove it from 'producers', and let mm_hash key the media",
+                DeprecationWarning,
+                stacklevel=2,
+            )
+
+    @classmethod
+    def from_config(cls, config: ConfigSource, *, plugins: Sequence[Producer] = ()) -> Self:
+        """Build an engine from a mapping, a `Config`, or the path of a TOML file."""
+        return cls(config, plugins=plugins)
+
+    def derive(self, **settings: Any) -> Self:
+        """An engine with some settings changed. A table is merged into the present one.
+
+        `engine.derive(namespace={"weights": 7})` is the engine for a new weight version. It keeps
+        the loaded producers.
+        """
+        config = Config.load(self.config, **settings)
+        if settings.keys() & {"producers", "producer"}:
+            return type(self)(config, plugins=self._plugins)
+        derived = object.__new__(type(self))
+        derived._plugins, derived._keyer = self._plugins, Keyer(config, self._keyer.producers)
+        return derived
+
+    @property
+    def config(self) -> Config:
+        return self._keyer.config
+
+    @property
+    def namespace_id(self) -> str:
+        """Names the settings that change KV values. `legacy.clean_for` takes this."""
+        return self._keyer.scope.namespace
+
+    @property
+    def producer_names(self) -> tuple[str, ...]:
+        return tuple(producer.name for producer in self._keyer.producers.producers)
+
+    def keys(self, request: Request) -> Keys:
+        """The request's schema 2 keys, in any phase."""
+        keyer = self._keyer
+        extras = keyer.admit(_checked(request))
+        return keyer.schema.keys(keyer.scope_for(request), request.packed_tokens, extras)
+
+    def track(self, request: Request) -> Tracker:
+        """Keys for a request that will grow or be cut back."""
+        return Tracker(self._keyer, _checked(request))
+
+    def plan(self, request: Request) -> Plan:
+        """The keys to read and to write in the configured phase."""
+        keyer = self._keyer
+        extras = keyer.admit(_checked(request), legacy_only=keyer.config.phase == "legacy")
+        return keyer.plan(
+            request,
+            extras,
+            lambda: keyer.schema.keys(keyer.scope_for(request), request.packed_tokens, extras),
+            lambda: keyer.legacy_keys(request, keyer.config.legacy.schema),
+        )
+
+    def legacy_keys(self, request: Request, schema: int | None = None) -> LegacyKeys:
+        """The keys that stock LMCache computes, **safe or not**. Serve from `plan`, never these."""
+        if schema not in (None, 0, 1):
+            raise ConfigError(f"schema is {quote(schema)}; LMCache's schemas are 0 and 1")
+        chosen = self.config.legacy.schema if schema is None else schema
+        return self._keyer.legacy_keys(_checked(request), chosen)
+
+    def stored_names(self, keys: Keys | LegacyKeys, *, all_shards: bool = False) -> list[str]:
+        """The names that `keys` have in a store, under the configured `target`.
+
+        With `all_shards`, each chunk's names for every rank, layer and KV group stand together.
+        """
+        scope = keys.scope
+        shards: list[tuple[int | None, int | None, int | None]] = [(None, None, None)]
+        if all_shards:
+            layers = range(self.config.layers) if self.config.layers else [None]
+            shards = list(product(range(scope.world_size), layers, range(self.config.kv_groups)))
+        if isinstance(keys, LegacyKeys):
+            columns = [keys.for_shard(*shard).texts() for shard in shards]
+        else:
+            target = self._keyer.target
+            hashes = target.hashes(keys)
+            columns = [target.spell(keys.scope.for_shard(*shard), hashes) for shard in shards]
+        return [name for row in zip(*columns, strict=True) for name in row]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (type(self), self.config, self._plugins)
+
+    def __repr__(self) -> str:
+        return f"<KeyEngine for {self.config.model!r}, namespace {self.namespace_id}>"
+
+
+def _restore(cls: type[KeyEngine], config: Config, plugins: Sequence[Producer]) -> KeyEngine:
+    return cls(config, plugins=plugins)
+
+
+def _checked(request: Request) -> Request:
+    if not isinstance(request, Request):
+        raise RequestError(f"the request is of type {type(request).__name__}; pass Request(tokens)")
+    return request

@@ -1,0 +1,79 @@
+"""What an engine and its trackers share: a config, made ready to key requests."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from keyengine.config import Config
+from keyengine.extra_key import Extra
+from keyengine.key import Keys, Scope, tenant_handle
+from keyengine.phases import Plan, lost_by_legacy_key
+from keyengine.placeholders import PlaceholderGuard
+from keyengine.producers.placeholder_substitution import PlaceholderSubstitution
+from keyengine.producers.runner import ProducerRunner
+from keyengine.request import Request
+from keyengine.schema.chained import Chained
+from keyengine.schema.legacy import LegacyKeys, LegacySchema
+from keyengine.schema.segmented import Segmented
+from keyengine.schema.targets import Target
+from keyengine.schema.v2 import Hasher, layout_id
+
+
+class Keyer:
+    def __init__(self, config: Config, producers: ProducerRunner) -> None:
+        self.config = config
+        self.producers = producers
+        hasher = Hasher(config)
+        self.schema = (Segmented if config.separator else Chained)(config, hasher)
+        # Under MLA all ranks hold the same KV, so one copy serves them.
+        ranks = (1, 0) if config.mla else (config.world_size, config.worker_id)
+        self.scope = Scope(hasher.namespace_id, None, layout_id(config), *ranks)
+        self.target = Target(config)
+        self.is_clean = config.legacy.clean_for == hasher.namespace_id
+        self.uses_legacy = config.phase == "legacy" or (config.phase == "dual" and self.is_clean)
+        if self.uses_legacy:
+            _ = self.legacy  # a profile that cannot be recomputed fails at start-up
+
+    @cached_property
+    def legacy(self) -> LegacySchema:
+        return LegacySchema(self.config)
+
+    def scope_for(self, request: Request) -> Scope:
+        salt = request.cache_salt
+        return self.scope if salt is None else replace(self.scope, tenant=tenant_handle(salt))
+
+    def guard_for(self, request: Request) -> PlaceholderGuard | None:
+        ids = self.config.placeholder_token_ids
+        return PlaceholderGuard(ids, request.mm) if ids else None
+
+    def admit(self, request: Request, *, legacy_only: bool = False) -> list[Extra]:
+        """The request's extra keys, or the reason why it cannot be keyed."""
+        self.producers.check_covered(request, legacy_only=legacy_only)
+        if guard := self.guard_for(request):
+            guard.check(request.packed_tokens)
+        return self.producers.extras(request)
+
+    def legacy_keys(
+        self, request: Request, schema: int, earlier: LegacyKeys | None = None
+    ) -> LegacyKeys:
+        packed = PlaceholderSubstitution.rewrite(request, schema)
+        return self.legacy.keys(request, packed, schema, earlier)
+
+    def plan(
+        self,
+        identity: Request,
+        extras: Sequence[Extra],
+        keys: Callable[[], Keys],
+        legacy_keys: Callable[[], LegacyKeys],
+    ) -> Plan:
+        """Only the chains that the phase needs are hashed."""
+        config = self.config
+        current = () if config.phase == "legacy" else (keys(),)
+        if config.phase == "native":
+            return Plan(current, current)
+        lost = lost_by_legacy_key(config, identity, extras) if self.uses_legacy else "not_clean"
+        if lost is not None:
+            return Plan(current, current, lost)
+        both = (*current, legacy_keys())
+        return Plan(both, both if config.phase == "legacy" or config.write_legacy else current)

@@ -1,0 +1,78 @@
+"""Which keys a request reads and writes in each phase of a migration.
+
+A legacy key leaves identity out, so every use of one needs a reason why it is safe.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from msgspec import Struct
+
+from keyengine.config import Config
+from keyengine.extra_key import Extra
+from keyengine.key import Keys
+from keyengine.producers.loader import BUILT_IN
+from keyengine.producers.mm_hash import is_client_uuid, is_counter_id
+from keyengine.request import Request
+from keyengine.schema.legacy import LegacyKeys, is_mp_salt
+
+# "@" and "%" are LMCache's unescaped delimiters, and its file names spell "/" as "-SEP-".
+_AMBIGUOUS_IN_TAGS = ("@", "%", "-SEP-")
+
+
+class Plan(Struct, frozen=True):
+    """The chains of keys for one request. If both are empty, it bypasses the cache.
+
+    Look up every chain in `reads`, and use the one with the longest hit; the first wins a tie.
+    Store each chunk under every chain in `writes`, chunks that hit under another chain included.
+    `no_legacy` says why a phase that has legacy keys gives this request none.
+    """
+
+    reads: tuple[Keys | LegacyKeys, ...]
+    writes: tuple[Keys | LegacyKeys, ...]
+    no_legacy: str | None = None
+
+
+def lost_by_legacy_key(config: Config, request: Request, extras: Sequence[Extra]) -> str | None:
+    """The identity of `request` that a legacy key would lose; None if it carries all of it."""
+    is_mp, salt = config.legacy.path == "mp", request.cache_salt
+    if request.lora is not None:
+        return "lora"
+    if request.prompt_embeds is not None:
+        return "prompt_embeds"
+    if any("." in field for field in request.identity_fields()) or any(
+        extra.producer not in BUILT_IN for extra in extras
+    ):
+        return "plugin"
+    if config.lookahead:
+        return "lookahead"
+    if salt is not None and not (is_mp and is_mp_salt(salt) and "-SEP-" not in salt):
+        return "cache_salt"
+    if request.tags and (is_mp or not _tags_read_back(request)):
+        return "tags"
+    if config.separator and is_mp:
+        return "separator"
+    return lost_media(request, config.legacy.schema)
+
+
+def lost_media(request: Request, schema: int) -> str | None:
+    """Why substitution under `schema` would not carry the request's media in full."""
+    if request.mm and schema == 0:
+        return "media_16_bit"
+    for item in request.mm:
+        # Substitution forgets the span's tokens and length, which only a content id determines.
+        if is_client_uuid(item.identifier) or is_counter_id(item.identifier):
+            return "media_uuid"
+    in_order = sorted(request.mm, key=lambda item: item.offset)
+    if any(left.end > right.offset for left, right in pairwise(in_order)):
+        return "overlapping_media"
+    return None
+
+
+def _tags_read_back(request: Request) -> bool:
+    # LMCache prints values, so 1 and "1" would share an entry.
+    return all(
+        isinstance(part, str) and not any(mark in part for mark in _AMBIGUOUS_IN_TAGS)
+        for pair in request.tags.items()
+        for part in pair
+    )

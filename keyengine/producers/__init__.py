@@ -1,0 +1,1 @@
+"""Producers turn a request's identity into extra keys. docs/producers.md is the guide."""

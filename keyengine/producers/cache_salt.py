@@ -1,0 +1,13 @@
+"""Binds the tenant's salt to the whole request."""
+
+from keyengine.extra_key import ExtraKey
+from keyengine.request import Request
+
+
+class CacheSaltProducer:
+    name = "cache_salt"
+    covers = ("cache_salt",)
+
+    def extra_keys(self, request: Request) -> list[ExtraKey]:
+        salt = request.cache_salt
+        return [] if salt is None else [ExtraKey(salt)]

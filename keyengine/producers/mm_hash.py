@@ -1,0 +1,48 @@
+"""Binds each media item's whole identifier, offset and length."""
+
+import re
+
+from keyengine.errors import IdentityError, quote
+from keyengine.extra_key import ExtraKey
+from keyengine.producers.base import check_flag
+from keyengine.request import Request
+
+# vLLM may put "uuid:" or an adapter's prefix before either.
+_COUNTER_ID = re.compile(r"(?:^|:)renderer[0-9]*-mm-[0-9]+-\w+-[0-9]+\Z")
+
+
+def is_counter_id(identifier: str) -> bool:
+    """vLLM numbers media by process under some settings, so the ids repeat after a restart."""
+    return "-mm-" in identifier and _COUNTER_ID.search(identifier) is not None
+
+
+def is_client_uuid(identifier: str) -> bool:
+    return identifier.startswith("uuid:") or ":uuid:" in identifier
+
+
+class MediaHashProducer:
+    name = "mm_hash"
+    covers = ("mm",)
+
+    def __init__(self, *, trust_uuids: bool = False) -> None:
+        self._trust_uuids = check_flag("trust_uuids", trust_uuids)
+
+    def extra_keys(self, request: Request) -> list[ExtraKey]:
+        extra_keys = []
+        for item in request.mm:
+            if is_counter_id(item.identifier):
+                raise IdentityError(
+                    f"media identifier {quote(item.identifier)} is a per-process counter and names "
+                    "other media after a restart; in vLLM, enable prefix caching or set "
+                    "mm_processor_cache_gb above 0",
+                    reason="counter_id",
+                )
+            if is_client_uuid(item.identifier) and not (request.cache_salt or self._trust_uuids):
+                raise IdentityError(
+                    f"media identifier {quote(item.identifier)} was chosen by a client, and "
+                    "another can choose it too; send a cache_salt, or set trust_uuids under "
+                    "[producer.mm_hash]",
+                    reason="untrusted_uuid",
+                )
+            extra_keys.append(ExtraKey(item.identifier, item.offset, item.end))
+        return extra_keys

@@ -1,0 +1,86 @@
+"""LMCache's key strings: how they are spelled, and how they are read back."""
+
+import re
+from typing import Self
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from keyengine.errors import KeyFormatError
+
+_DTYPE_SPELLINGS = {"float16": "half", "float32": "float", "float64": "double"}
+_DTYPES = r"half|bfloat16|float|double|u?int8|int16|int32|int64|bool|fp8_e[0-9a-z]+"
+_DECIMAL = "0|[1-9][0-9]{0,4}"
+_MP = re.compile(
+    r"([^@]+)@([0-9a-f]{8})@(0|[1-9a-f][0-9a-f]{0,3})@((?:[0-9a-f]{2}){8,32})"
+    r"(?:@([^@/\\\0\ud800-\udfff]{1,128}))?"
+)
+_IN_PROCESS = re.compile(
+    rf"(.+?)@({_DECIMAL})@({_DECIMAL})@(0|-?[1-9a-f][0-9a-f]{{0,63}})@({_DTYPES})"
+    rf"(?:@({_DECIMAL}))?(@[^@]*%.*)?",
+    re.DOTALL,
+)
+
+
+def dtype_spelling(canonical: str) -> str:
+    """LMCache's name of a dtype. Formats narrower than a byte are stored in bytes."""
+    if canonical.startswith("float4"):
+        return "uint8"
+    return _DTYPE_SPELLINGS.get(canonical, canonical.replace("float8_", "fp8_"))
+
+
+class LMCacheScope(Struct, frozen=True):
+    """All of an LMCache key but its hash. `dtype` is None on the MP path, which has none."""
+
+    model: str
+    world_size: int
+    worker_id: int
+    dtype: str | None = None
+    layer: int | None = None
+    group: int = 0
+    suffix: str = ""  # "@name%value..." in-process, "@salt" on the MP path
+
+    @property
+    def is_mp(self) -> bool:
+        return self.dtype is None
+
+    def for_shard(
+        self, worker_id: int | None = None, layer: int | None = None, group: int | None = None
+    ) -> Self:
+        if worker_id is not None and not 0 <= worker_id < self.world_size:
+            raise KeyFormatError(f"worker_id is {worker_id}; world_size is {self.world_size}")
+        if (self.is_mp and layer is not None) or (not self.is_mp and group):
+            raise KeyFormatError("LMCache names layers only in-process, and KV groups only on MP")
+        shard = {"worker_id": worker_id, "layer": layer, "group": group}
+        return replace(self, **{name: part for name, part in shard.items() if part is not None})
+
+    def spell(self, chunk_hash: int | bytes) -> str:
+        if isinstance(chunk_hash, bytes):
+            world, worker = self.world_size, self.worker_id
+            rank = world << 24 | worker << 16 | world << 8 | worker
+            return f"{self.model}@{rank:08x}@{self.group:x}@{chunk_hash.hex()}{self.suffix}"
+        layer = "" if self.layer is None else f"@{self.layer}"
+        return (
+            f"{self.model}@{self.world_size}@{self.worker_id}@{chunk_hash:x}@{self.dtype}"
+            f"{layer}{self.suffix}"
+        )
+
+
+def is_mp_name(text: str) -> bool:
+    return _MP.fullmatch(text) is not None
+
+
+def parse(text: str) -> tuple[LMCacheScope, int | bytes] | None:
+    """The scope and hash of an LMCache key string, or None if it is not one."""
+    if match := _MP.fullmatch(text):
+        model, rank, group, digits, salt = match.groups()
+        world_size, worker_id = bytes.fromhex(rank)[:2]
+        suffix = f"@{salt}" if salt else ""
+        scope = LMCacheScope(model, world_size, worker_id, None, None, int(group, 16), suffix)
+        return scope, bytes.fromhex(digits)
+    if match := _IN_PROCESS.fullmatch(text):
+        model, world, worker, digits, dtype, layer, tags = match.groups()
+        layer_id = None if layer is None else int(layer)
+        scope = LMCacheScope(model, int(world), int(worker), dtype, layer_id, 0, tags or "")
+        return scope, int(digits, 16)
+    return None

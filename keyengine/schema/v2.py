@@ -1,0 +1,109 @@
+"""The pieces that both modes of schema 2 are made of. docs/spec.md defines these bytes."""
+
+import hashlib
+import struct
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Protocol, TypeAlias
+
+import xxhash
+
+from keyengine import values
+from keyengine.config import Config
+from keyengine.extra_key import Extra
+from keyengine.kernel import SHA256_INDEX, native
+from keyengine.key import Keys, Scope
+from keyengine.tokens import TOKEN_BYTES
+
+Packed: TypeAlias = bytes | bytearray
+
+_ID_DIGITS = 16
+_LIST_OF_FOUR = b"l" + struct.pack("<I", 4)
+_closed_span = struct.Struct("<cqcq").pack
+_open_span = struct.Struct("<cqc").pack
+
+
+class Progress(Protocol):
+    """The hashing done so far for one growing request."""
+
+    def rewind(self, token_count: int, extras: Sequence[Extra]) -> None:
+        """Forget what depends on tokens from `token_count` on, or on extras that are not these."""
+
+    def advance(self, packed: Packed) -> None:
+        """Hash what more tokens can no longer change."""
+
+    def keys(self, scope: Scope, packed: Packed) -> Keys: ...
+
+
+def _sha256(data: Packed | memoryview) -> bytes:
+    return hashlib.sha256(data).digest()
+
+
+class Hasher:
+    """A namespace's root, and the step from one key to the next."""
+
+    def __init__(self, config: Config) -> None:
+        preimage = values.encode(
+            [
+                "keyengine/2/root",
+                config.hash,
+                config.model,
+                config.revision,
+                config.kv_dtype,
+                config.chunk_size,
+                config.separator,
+                config.lookahead,
+            ]
+        ) + values.encode(config.namespace)
+        is_sha256 = config.hash == "sha256"
+        self._hash: Callable[[Packed | memoryview], bytes] = (
+            _sha256 if is_sha256 else xxhash.xxh3_128_digest
+        )
+        self._kernel = SHA256_INDEX if is_sha256 else None
+        self.root = self._hash(preimage)
+        self.digest_size = len(self.root)
+        self.namespace_id = _sha256(preimage).hex()[:_ID_DIGITS]
+
+    def chain(
+        self,
+        parent: bytes,
+        packed: Packed,
+        start: int,
+        stride: int,
+        size: int,
+        count: int,
+        extras: tuple[tuple[int, bytes], ...],
+    ) -> bytes:
+        """Link `count` windows of `size` tokens, `stride` apart, each with its `extras` entry."""
+        start, stride, size = start * TOKEN_BYTES, stride * TOKEN_BYTES, size * TOKEN_BYTES
+        if self._kernel is not None:
+            return native.chain(self._kernel, parent, packed, start, stride, size, count, extras)
+        digest, by_window, digests = self._hash, dict(extras), bytearray()
+        with memoryview(packed) as view:
+            for window, at in enumerate(range(start, start + count * stride, stride)):
+                parent = digest(parent + digest(view[at : at + size]) + by_window.get(window, b""))
+                digests += parent
+        return bytes(digests)
+
+
+def layout_id(config: Config) -> str | None:
+    if not config.layout:
+        return None
+    preimage = values.encode("keyengine/2/layout") + values.encode(config.layout)
+    return _sha256(preimage).hex()[:_ID_DIGITS]
+
+
+def record(extra: Extra, chunk_start: int) -> bytes:
+    """The encoding of [producer, value, offset, length] for a chunk or segment."""
+    producer, value, start, end = extra
+    if end is None:
+        # An open span that began earlier is the same thing wherever it began.
+        span = _open_span(b"i", max(start - chunk_start, 0), b"n")
+    else:
+        span = _closed_span(b"i", start - chunk_start, b"i", end - start)
+    return _record_head(producer) + value + span
+
+
+@lru_cache(maxsize=256)
+def _record_head(producer: str) -> bytes:
+    return _LIST_OF_FOUR + values.encode(producer)
