@@ -1,0 +1,41 @@
+import os
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import IO, TypeAlias
+
+from keyengine.errors import LogError
+from keyengine.logs.entry import LogEntry
+from keyengine.logs.framing import frames
+from keyengine.logs.records import parse_record
+from keyengine.textfile import READ_ERRORS, open_text
+
+LogSource: TypeAlias = "str | os.PathLike[str] | IO[bytes]"
+
+
+def read_log(source: LogSource, *, ignore_fields: Collection[str] = ()) -> Iterator[LogEntry]:
+    """Stream the records of a request log or a Mooncake trace, from a path or a binary stream.
+
+    A bad record becomes an entry with an `error`, and the rest goes on. `ignore_fields` names
+    unknown fields that are no identity, such as "temperature" or "mm.modality".
+    """
+    line = 0
+    with _opened(source) as stream:
+        try:
+            for line, text, problem in frames(open_text(stream)):
+                if problem is None:
+                    yield parse_record(line, text, ignore_fields)
+                else:
+                    yield LogEntry(line, error=LogError(problem))
+        except READ_ERRORS as error:
+            damage = f"the log is truncated or damaged from here on ({error})"
+            yield LogEntry(line + 1, error=LogError(damage))
+
+
+def _opened(source: LogSource) -> AbstractContextManager[IO[bytes]]:
+    if not isinstance(source, str | os.PathLike):
+        return nullcontext(source)
+    try:
+        return open(source, "rb")
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise LogError(f"cannot read the log {os.fspath(source)!r}: {cause}") from None
