@@ -1,0 +1,3 @@
+from keyengine.cli.main import main
+
+main()

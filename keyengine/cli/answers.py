@@ -1,0 +1,40 @@
+"""The loop of the commands that answer each request of a log in turn."""
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from keyengine.cli.output import FAILED, print_json, printable, warn
+from keyengine.errors import LogError, RequestError
+from keyengine.logs import LogEntry
+from keyengine.request import Request
+
+
+def label(entry: LogEntry) -> str:
+    return f"line {entry.line}" if entry.request_id is None else printable(entry.request_id)
+
+
+def answer_each(
+    entries: Iterable[LogEntry],
+    answer: Callable[[Request], dict[str, Any]],
+    print_rows: Callable[[LogEntry, dict[str, Any]], None] | None,
+) -> None:
+    """Print each answer as it is made, as JSON unless there is a `print_rows`.
+
+    A refused request is reported and the rest go on; the exit status then says so.
+    """
+    any_refused = False
+    for entry in entries:
+        try:
+            fields = answer(entry.request)
+        except (RequestError, LogError) as error:
+            any_refused, fields = True, {"error": f"line {entry.line}: {error}"}
+        if print_rows is None:
+            print_json({"request_id": entry.request_id, **fields})
+        elif "error" in fields:
+            warn(fields["error"])
+        else:
+            print_rows(entry, fields)
+            sys.stdout.flush()
+    if any_refused:
+        sys.exit(FAILED)

@@ -1,0 +1,103 @@
+"""The options that commands share, and the objects that they stand for."""
+
+import functools
+import os
+import stat
+import sys
+from collections.abc import Callable, Collection, Iterator
+from typing import IO, Any
+
+import click
+
+from keyengine.cli.output import progress_bar
+from keyengine.config import read_settings
+from keyengine.engine import KeyEngine
+from keyengine.errors import ConfigError, StoreError
+from keyengine.logs import LogEntry, read_log
+from keyengine.stores import Store, open_store
+
+Command = Callable[..., Any]
+
+LOG_FILE = click.File("rb")
+log_argument = click.argument("log", type=LOG_FILE, default="-")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+ignore_option = click.option(
+    "--ignore-field",
+    "ignore_fields",
+    multiple=True,
+    metavar="NAME",
+    help="Skip this unknown log field, which you know is no identity. Once for each field.",
+)
+store_option = click.option(
+    "--store", "store_url", required=True, metavar="URL", help="A directory, or redis://HOST:PORT."
+)
+yes_option = click.option("--yes", is_flag=True, help="Delete without asking.")
+
+
+def engine_options(**defaults: Any) -> Callable[[Command], Command]:
+    """Gives the command an `engine`, from --config and the flags that override it."""
+
+    def decorate(command: Command) -> Command:
+        @click.option("--config", metavar="FILE", help="A TOML config.")
+        @click.option("--model", help="The model's name; overrides the config.")
+        @click.option("--kv-dtype", help="The resolved KV dtype, such as bfloat16.")
+        @click.option("--chunk-size", type=int, help="Tokens in a chunk.  [default: 256]")
+        @functools.wraps(command)
+        def with_engine(config: str | None, **arguments: Any) -> Any:
+            flags = {name: arguments.pop(name) for name in ("model", "kv_dtype", "chunk_size")}
+            settings = dict(defaults) if config is None else read_settings(config)
+            settings |= {name: value for name, value in flags.items() if value is not None}
+            if config is None and not settings.keys() >= {"model", "kv_dtype"}:
+                raise click.UsageError("give --config, or both --model and --kv-dtype")
+            return command(engine=KeyEngine(settings), **arguments)
+
+        return with_engine
+
+    return decorate
+
+
+def store_at(url: str, *, timeout: float = 30.0) -> Store:
+    """A store that cannot even be opened counts as a wrong call."""
+    try:
+        return open_store(url, timeout=timeout)
+    except StoreError as error:
+        raise ConfigError(str(error)) from error
+
+
+def entries_of(
+    log: IO[bytes], ignore_fields: Collection[str], *, prints_rows: bool = False
+) -> Iterator[LogEntry]:
+    """The log's entries, with a progress bar unless rows are scrolling by on the same terminal."""
+    if log.isatty():
+        raise click.UsageError("name a request log, or pipe one in")
+    with progress_bar(enabled=not (prints_rows and sys.stdout.isatty())) as show:
+        yield from with_progress(log, ignore_fields, show)
+
+
+def with_progress(
+    log: IO[bytes], ignore_fields: Collection[str], show: Callable[[str, int, int | None], None]
+) -> Iterator[LogEntry]:
+    size = _file_size(log)
+    for count, entry in enumerate(read_log(log, ignore_fields=ignore_fields)):
+        if count % 64 == 0:
+            show("reading the log", log.tell() if size else count, size)
+        yield entry
+
+
+def _file_size(stream: IO[bytes]) -> int | None:
+    try:
+        info = os.fstat(stream.fileno())
+    except OSError:
+        return None
+    return info.st_size if stat.S_ISREG(info.st_mode) else None
+
+
+def confirm(question: str, *, yes: bool) -> None:
+    if yes:
+        return
+    try:
+        agreed = click.confirm(question, err=True)
+    except click.Abort:
+        agreed = False
+    if not agreed:
+        raise click.ClickException("nothing was deleted; answer y, or pass --yes")

@@ -1,0 +1,58 @@
+import sys
+import time
+from typing import IO
+
+import click
+
+from keyengine.cli import options
+from keyengine.cli.output import FAILED, percent, print_json, print_table, warn
+from keyengine.engine import KeyEngine
+from keyengine.errors import LogError, RequestError
+from keyengine.seen import SeenKeys
+
+
+@click.command()
+@options.log_argument
+@options.engine_options(model="any", kv_dtype="bfloat16")  # neither changes a count
+@options.ignore_option
+@options.json_option
+def replay(
+    log: IO[bytes], engine: KeyEngine, ignore_fields: tuple[str, ...], as_json: bool
+) -> None:
+    """Count the hits that LOG would get from an unbounded cache.
+
+    LOG is a request log or a Mooncake trace (default: standard input).
+    """
+    names = ("requests", "refused", "tokens", "chunks", "distinct", "hits", "hit_tokens")
+    counts, seconds = dict.fromkeys(names, 0), 0.0
+    with SeenKeys() as seen:
+        for entry in options.entries_of(log, ignore_fields):
+            counts["requests"] += 1
+            try:
+                request, started = entry.request, time.perf_counter()
+                keys = engine.keys(request)
+                seconds += time.perf_counter() - started
+            except (RequestError, LogError) as error:
+                counts["refused"] += 1
+                warn(f"line {entry.line}: {error}")
+                continue
+            digests = [key.digest for key in keys]
+            known = seen.get(digests)
+            hit_spans = [span for span, d in zip(keys.spans, digests, strict=True) if d in known]
+            new = {digest: b"" for digest in digests if digest not in known}
+            seen.put(new)
+            counts["tokens"] += len(request.tokens)
+            counts["chunks"] += len(keys)
+            counts["distinct"] += len(new)
+            counts["hits"] += len(hit_spans)
+            counts["hit_tokens"] += sum(end - start for start, end in hit_spans)
+    if as_json:
+        print_json(counts | {"hashing_seconds": round(seconds, 6)})
+    else:
+        words = {"distinct": "distinct keys", "hit_tokens": "tokens that hit"}
+        rows: list[tuple[str, object]] = [(words.get(n, n), count) for n, count in counts.items()]
+        rows.append(("hit rate, by chunk", percent(counts["hits"], counts["chunks"])))
+        rows.append(("time spent hashing", f"{seconds:.2f} s"))
+        print_table(["replay", ">"], rows)
+    if counts["refused"]:
+        sys.exit(FAILED)
