@@ -100,6 +100,11 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             if problem:
                 raise ConfigError(message)
 
+    @property
+    def stored_ranks(self) -> tuple[int, int]:
+        """(world size, rank) in names. Under MLA all ranks hold the same KV, and share one copy."""
+        return (1, 0) if self.mla else (self.world_size, self.worker_id)
+
     def _contradictions(self) -> list[tuple[bool, str]]:
         for_mp = self.target == "lmcache-mp"
         return [

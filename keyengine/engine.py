@@ -9,7 +9,7 @@ from keyengine.config import Config, ConfigSource
 from keyengine.errors import ConfigError, RequestError, quote
 from keyengine.key import Keys
 from keyengine.keyer import Keyer
-from keyengine.phases import Plan
+from keyengine.phases import Plan, lost_by_legacy_key
 from keyengine.producers.base import Producer
 from keyengine.producers.loader import load_producers
 from keyengine.producers.runner import ProducerRunner
@@ -94,6 +94,10 @@ class KeyEngine:
             raise ConfigError(f"schema is {quote(schema)}; LMCache's schemas are 0 and 1")
         chosen = self.config.legacy.schema if schema is None else schema
         return self._keyer.legacy_keys(_checked(request), chosen)
+
+    def lost_by_legacy_key(self, request: Request) -> str | None:
+        """The identity of `request` that a legacy key leaves out; None if it may use one."""
+        return lost_by_legacy_key(self.config, request, self._keyer.producers.extras(request))
 
     def stored_names(self, keys: Keys | LegacyKeys, *, all_shards: bool = False) -> list[str]:
         """The names that `keys` have in a store, under the configured `target`.

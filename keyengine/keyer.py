@@ -26,9 +26,7 @@ class Keyer:
         self.producers = producers
         hasher = Hasher(config)
         self.schema = (Segmented if config.separator else Chained)(config, hasher)
-        # Under MLA all ranks hold the same KV, so one copy serves them.
-        ranks = (1, 0) if config.mla else (config.world_size, config.worker_id)
-        self.scope = Scope(hasher.namespace_id, None, layout_id(config), *ranks)
+        self.scope = Scope(hasher.namespace_id, None, layout_id(config), *config.stored_ranks)
         self.target = Target(config)
         self.is_clean = config.legacy.clean_for == hasher.namespace_id
         self.uses_legacy = config.phase == "legacy" or (config.phase == "dual" and self.is_clean)

@@ -4,7 +4,7 @@ A legacy key leaves identity out, so every use of one needs a reason why it is s
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import zip_longest
 
 from msgspec import Struct
 
@@ -52,20 +52,21 @@ def lost_by_legacy_key(config: Config, request: Request, extras: Sequence[Extra]
         return "tags"
     if config.separator and is_mp:
         return "separator"
-    return lost_media(request, config.legacy.schema)
+    media = lost_media(request, config.legacy.schema)
+    return None if media is None else media[1]
 
 
-def lost_media(request: Request, schema: int) -> str | None:
-    """Why substitution under `schema` would not carry the request's media in full."""
-    if request.mm and schema == 0:
-        return "media_16_bit"
-    for item in request.mm:
+def lost_media(request: Request, schema: int) -> tuple[int, str] | None:
+    """The first token from which substitution does not carry the media in full, and why not."""
+    in_order = sorted(request.mm, key=lambda item: item.offset)
+    for item, following in zip_longest(in_order, in_order[1:]):
+        if schema == 0:
+            return item.offset, "media_16_bit"
         # Substitution forgets the span's tokens and length, which only a content id determines.
         if is_client_uuid(item.identifier) or is_counter_id(item.identifier):
-            return "media_uuid"
-    in_order = sorted(request.mm, key=lambda item: item.offset)
-    if any(left.end > right.offset for left, right in pairwise(in_order)):
-        return "overlapping_media"
+            return item.offset, "media_uuid"
+        if following is not None and following.offset < item.end:
+            return item.offset, "overlapping_media"
     return None
 
 

@@ -20,6 +20,9 @@ _COMMANDS = {
     "replay": "keyengine.cli.replay:replay",
     "lookup": "keyengine.cli.lookup:lookup",
     "store": "keyengine.cli.store:store",
+    "migrate": "keyengine.cli.migrate:migrate",
+    "serve": "keyengine.cli.serve:serve",
+    "keygen": "keyengine.cli.keygen:keygen",
 }
 
 

@@ -27,7 +27,11 @@ def store(context: click.Context, store_url: str | None, as_json: bool) -> None:
         groups, version = inventory.holdings(opened), read_state(opened).schema
     if as_json:
         print_json({"schema": version, "holdings": groups})
-        return
+    else:
+        print_holdings(groups)
+
+
+def print_holdings(groups: list[inventory.Holding]) -> None:
     names = {None: "unrecognised", 1: "0 or 1", 2: "2"}
     rows = [
         [names[each.schema], each.namespace, each.tenant, each.entries, size_text(each.bytes)]

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import overload
 
+from msgspec.structs import replace
+
 from keyengine.config import Config
 from keyengine.errors import IdentityError
 from keyengine.request import Request
 from keyengine.schema.lmcache_hash import ChunkHash, chunk_hasher
-from keyengine.schema.lmcache_names import LMCacheScope, dtype_spelling
+from keyengine.schema.lmcache_names import LMCacheScope
 from keyengine.tokens import TOKEN_BYTES, find, pack
 
 _LONGEST_MP_SALT = 128
@@ -72,13 +74,10 @@ class LegacySchema:
         self._chunk_size = config.chunk_size
         self._keys_tail = config.partial_chunks and not self._is_mp
         self._separator = pack(config.separator) if config.separator and not self._is_mp else None
-        self._model = profile.model or config.model
-        self._dtype = None if self._is_mp else dtype_spelling(profile.dtype or config.kv_dtype)
-        self._ranks = (1, 0) if config.mla else (config.world_size, config.worker_id)
+        self._scope = LMCacheScope.of_legacy(config)
 
-    def scope(self, request: Request | None = None) -> LMCacheScope:
-        suffix = "" if request is None else self._suffix(request)
-        return LMCacheScope(self._model, *self._ranks, self._dtype, suffix=suffix)
+    def scope(self, request: Request) -> LMCacheScope:
+        return replace(self._scope, suffix=self._suffix(request))
 
     def keys(
         self, request: Request, packed: bytes, schema: int, earlier: LegacyKeys | None = None

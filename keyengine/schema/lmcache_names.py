@@ -6,6 +6,7 @@ from typing import Self
 from msgspec import Struct
 from msgspec.structs import replace
 
+from keyengine.config import Config
 from keyengine.errors import KeyFormatError
 
 _DTYPE_SPELLINGS = {"float16": "half", "float32": "float", "float64": "double"}
@@ -39,6 +40,13 @@ class LMCacheScope(Struct, frozen=True):
     layer: int | None = None
     group: int = 0
     suffix: str = ""  # "@name%value..." in-process, "@salt" on the MP path
+
+    @classmethod
+    def of_legacy(cls, config: Config) -> Self:
+        """The scope in which the old deployment stored a request without tags or salt."""
+        old = config.legacy
+        dtype = None if old.path == "mp" else dtype_spelling(old.dtype or config.kv_dtype)
+        return cls(old.model or config.model, *config.stored_ranks, dtype)
 
     @property
     def is_mp(self) -> bool:

@@ -17,7 +17,7 @@ from keyengine.schema.targets import StoredName, read_name
 from keyengine.stores.base import CopyOutcome, Entry, Store, check_name
 
 _OWN_FOLDER = ".keyengine"
-_FS, _LOCAL_DISK = ".data", ".pt"
+_FS, LOCAL_DISK = ".data", ".pt"
 _MP_RANK = re.compile(r"\A([^@]+)@0x(?=[0-9a-f]{8}@)")
 _ABSENT = (errno.ENOENT, errno.ENAMETOOLONG)
 _CANNOT_LINK = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS)
@@ -25,7 +25,7 @@ _FICLONE = 0x40049409
 
 
 def file_name(name: str, form: str) -> str:
-    if form == _LOCAL_DISK:
+    if form == LOCAL_DISK:
         return name.replace("/", "-") + form
     if form == _FS:
         marked = name.replace("@", "@0x", 1) if is_mp_name(name) else name
@@ -37,7 +37,7 @@ def _forms(name: str) -> tuple[str, ...]:
     if "@" not in name:
         return ("",)
     # Local disk would spell a tag "a/b" as it does "a-b".
-    return (_FS,) if "/" in name.partition("@")[2] else (_FS, _LOCAL_DISK)
+    return (_FS,) if "/" in name.partition("@")[2] else (_FS, LOCAL_DISK)
 
 
 def _entry(name: str, form: str, info: os.stat_result) -> Entry:
@@ -51,7 +51,7 @@ def _recognise(file: str) -> tuple[str, str, StoredName | None]:
         name, form = os.path.splitext(file)
         if form == _FS:
             name = _MP_RANK.sub(r"\1@", name).replace("-SEP-", "/")
-        if form not in (_FS, _LOCAL_DISK) or file_name(name, form) != file:
+        if form not in (_FS, LOCAL_DISK) or file_name(name, form) != file:
             return file, "", None
     known = read_name(name)
     return (file, "", None) if known is None else (name, form, known)
@@ -213,7 +213,7 @@ def _hold(source: str, staging: str, form: str) -> os.stat_result:
     """Put the source's bytes at `staging`, and return the source's state once they are there."""
     # The fs backends write a new file and rename it over the old, which leaves a link as it was.
     # Local disk writes into the old file, so it gets a copy.
-    if form != _LOCAL_DISK:
+    if form != LOCAL_DISK:
         try:
             os.link(source, staging)
             return os.stat(staging)

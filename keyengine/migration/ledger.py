@@ -1,0 +1,175 @@
+"""Who addressed each legacy entry, by the log. It lives in SQLite, so a log of any size fits.
+
+An entry gets a new name only if every request that addresses it agrees on that name, and the same
+holds for every chunk before it: KV computed on top of a wrong hit is wrong too.
+"""
+
+from collections.abc import Iterator, Sequence
+from hashlib import sha256
+from typing import Any
+
+from msgspec.structs import replace
+
+from keyengine.engine import KeyEngine
+from keyengine.errors import ConfigError
+from keyengine.key import Keys, Scope
+from keyengine.migration.deployment import LegacyShare
+from keyengine.migration.profiles import ProfileFinder
+from keyengine.migration.script import Verdict
+from keyengine.request import Request
+from keyengine.schema.legacy import LegacyKeys
+from keyengine.schema.lmcache_hash import ChunkHash
+from keyengine.schema.lmcache_names import LMCacheScope
+from keyengine.schema.targets import StoredName, Target
+from keyengine.scratch import scratch_database, select_in
+from keyengine.stores import Entry, Store
+
+_FLUSH_AT = 50_000
+_TABLES = """
+CREATE TABLE claims (id PRIMARY KEY, hash, tenant, vouched, flaw) WITHOUT ROWID;
+CREATE TABLE links (parent, child, PRIMARY KEY (parent, child)) WITHOUT ROWID;
+"""
+_CLAIM = """
+INSERT INTO claims VALUES (?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET
+    flaw = coalesce(flaw, excluded.flaw,
+                    CASE WHEN hash != excluded.hash THEN 'ambiguous_writer' END),
+    vouched = vouched OR excluded.vouched
+"""
+_SPREAD_DOUBT = """
+WITH RECURSIVE doubted(id) AS (
+    SELECT id FROM claims WHERE flaw IS NOT NULL
+    UNION SELECT child FROM links JOIN doubted ON parent = doubted.id
+)
+UPDATE claims SET flaw = 'ambiguous_ancestor' WHERE flaw IS NULL AND id IN doubted
+"""
+
+
+def _entry_id(chunk_hash: ChunkHash, suffix: str) -> bytes:
+    """The same for all ranks and layers of a chunk."""
+    return sha256(f"{chunk_hash!r}{suffix}".encode(errors="surrogatepass")).digest()[:16]
+
+
+class Ledger:
+    """A `Judge` of LMCache's entries. Record the whole log before the first verdict."""
+
+    def __init__(self, engine: KeyEngine) -> None:
+        config = engine.config
+        if config.target not in ("native", f"lmcache-{config.legacy.path}"):
+            raise ConfigError(
+                f"legacy.path is {config.legacy.path!r} and target is {config.target!r}, but "
+                "LMCache's two paths store payloads differently, so the entries would be misread; "
+                f"use target = 'lmcache-{config.legacy.path}'"
+            )
+        engine.legacy_keys(Request(()))  # refuses a profile that cannot be recomputed
+        self._share, self._target = LegacyShare(engine), Target(config)
+        self._scope = engine.keys(Request(())).scope
+        self._profiles = ProfileFinder(config)
+        self._database = scratch_database(cache_megabytes=128)
+        self._database.executescript(_TABLES)
+        self._claims: list[tuple[Any, ...]] = []
+        self._links: set[tuple[bytes, bytes]] = set()
+        self._scopes: dict[tuple[Any, ...], Scope] = {}
+        self._log_end: float | None = None
+        self._is_settled = self._any_judged = self._any_matched = False
+
+    def saw(self, request: Request, timestamp: float | None) -> None:
+        """Note a logged request, whether or not it wrote anything."""
+        self._profiles.sample(request)
+        if timestamp is not None:
+            self._log_end = max(timestamp, self._log_end or timestamp)
+
+    def record(self, old: LegacyKeys, new: Keys | None, *, vouched: bool, doubt: str) -> None:
+        """One request addressed `old`, and its KV is that of `new` as far as their spans agree.
+
+        Its other entries get no name, for the reason `doubt`.
+        """
+        named = iter(() if new is None else zip(new.spans, self._target.hashes(new), strict=True))
+        tenant = None if new is None else new.scope.tenant
+        parent = None
+        for span, entry_id in self._ids(old):
+            new_span, new_hash = next(named, (None, None))
+            if new_span == span:
+                self._claims.append((entry_id, new_hash, tenant, vouched, None))
+            else:
+                named = iter(())
+                self._claims.append((entry_id, None, None, False, doubt))
+            if parent is not None:
+                self._links.add((parent, entry_id))
+            parent = entry_id
+        self._distrust_lookalikes(old)
+        if len(self._claims) >= _FLUSH_AT:
+            self._flush()
+
+    def distrust(self, old: LegacyKeys, *, beside: LegacyKeys, doubt: str) -> None:
+        """Give no name to the entries of `old` that are not also in `beside`."""
+        trusted = {entry_id for _, entry_id in self._ids(beside)}
+        self._claims += [
+            (entry_id, None, None, False, doubt)
+            for _, entry_id in self._ids(old)
+            if entry_id not in trusted
+        ]
+
+    def _distrust_lookalikes(self, old: LegacyKeys) -> None:
+        # In a file name, "/" becomes "-SEP-" or "-", so two tags or salts can meet in one file.
+        suffix = old.scope.suffix
+        for other in {suffix.replace("-SEP-", "/"), suffix.replace("/", "-")} - {suffix}:
+            self._claims += [
+                (_entry_id(chunk_hash, other), None, None, False, "ambiguous_writer")
+                for chunk_hash in old.hashes
+            ]
+
+    @staticmethod
+    def _ids(old: LegacyKeys) -> Iterator[tuple[tuple[int, int], bytes]]:
+        for (start, end), chunk_hash in zip(old.spans, old.hashes, strict=True):
+            if start < end:  # LMCache gives keys even to empty segments
+                yield (start, end), _entry_id(chunk_hash, old.scope.suffix)
+
+    def _flush(self) -> None:
+        # In key order, each page of the index is visited once.
+        self._database.executemany(_CLAIM, sorted(self._claims, key=lambda claim: claim[0]))
+        self._database.executemany("INSERT OR IGNORE INTO links VALUES (?, ?)", sorted(self._links))
+        self._claims, self._links = [], set()
+
+    def judge(self, entries: Sequence[tuple[Entry, StoredName]]) -> list[Verdict]:
+        if not self._is_settled:
+            self._flush()
+            self._database.execute(_SPREAD_DOUBT)
+            self._is_settled = True
+        ids = [
+            _entry_id(name.hash, name.scope.suffix)
+            if isinstance(name.scope, LMCacheScope) and self._share.holds(entry, name)
+            else None
+            for entry, name in entries
+        ]
+        rows = select_in(self._database, "SELECT * FROM claims WHERE id", list(filter(None, ids)))
+        claims = {entry_id: claim for entry_id, *claim in rows}
+        self._any_judged |= bool(entries)
+        self._any_matched |= bool(claims)
+        return [
+            self._verdict(entry, name, claims.get(entry_id))
+            if entry_id
+            else Verdict(reason="other_deployment")
+            for (entry, name), entry_id in zip(entries, ids, strict=True)
+        ]
+
+    def _verdict(self, entry: Entry, name: StoredName, claim: list[Any] | None) -> Verdict:
+        if claim is None:
+            return Verdict(reason="not_in_log")
+        new_hash, tenant, vouched, flaw = claim
+        if flaw is not None:
+            return Verdict(reason=flaw)
+        if not vouched:
+            return Verdict(reason="not_vouched")
+        if self._log_end is not None and (entry.modified or 0) > self._log_end:
+            return Verdict(reason="newer_than_log")
+        shard = name.scope.worker_id, name.scope.layer, name.scope.group
+        if shard not in self._scopes:
+            self._scopes[shard] = self._scope.for_shard(*shard)
+        scope = replace(self._scopes[shard], tenant=tenant) if tenant else self._scopes[shard]
+        return Verdict(self._target.spell(scope, [new_hash])[0])
+
+    def advice(self, store: Store) -> list[str]:
+        return self._profiles.advice(store) if self._any_judged and not self._any_matched else []
+
+    def close(self) -> None:
+        self._database.close()

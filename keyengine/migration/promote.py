@@ -1,0 +1,113 @@
+"""Judges every old entry of a store, and gives the chosen ones their new names."""
+
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+from keyengine.batches import batched
+from keyengine.migration.journal import PAGE_SIZE, Journal, Promotion
+from keyengine.migration.reports import Report
+from keyengine.migration.script import Judge
+from keyengine.schema.targets import read_name
+from keyengine.scratch import scratch_database
+from keyengine.stores import Entry, Store
+
+Progress: TypeAlias = Callable[[str, int, int | None], None]  # stage, done, total if known
+_Move: TypeAlias = tuple[Entry, str]
+
+
+class Promotions:
+    """The moves that a judge chose, held on disk."""
+
+    def __init__(self, store: Store, report: Report, progress: Progress) -> None:
+        self._store, self._report, self._progress = store, report, progress
+        self._count = 0
+        self._database = scratch_database(cache_megabytes=16)
+        self._database.execute("CREATE TABLE moves (name, form, size, version, new_name)")
+
+    def choose(self, judge: Judge, schema: int) -> None:
+        old = (
+            (entry, name) for entry, name in self._store.scan() if name and name.schema == schema
+        )
+        judged = 0
+        for batch in batched(old, PAGE_SIZE):
+            chosen = []
+            for (entry, _), (new_name, reason) in zip(batch, judge.judge(batch), strict=True):
+                if new_name is None:
+                    self._report.skip(str(reason), entry.size)
+                else:
+                    chosen.append((entry.name, entry.form, entry.size, entry.version, new_name))
+            self._database.executemany("INSERT INTO moves VALUES (?, ?, ?, ?, ?)", chosen)
+            self._count += len(chosen)
+            judged += len(batch)
+            self._progress("scanning the store", judged, None)
+
+    def preview(self) -> None:
+        for moves in self._outstanding("checking"):
+            for source, _ in moves:
+                self._report.promoted.add(source.size)
+
+    def make(self, journal: Journal, check_lock: Callable[[], None]) -> None:
+        store, report = self._store, self._report
+        for outstanding in self._outstanding("promoting"):
+            moves = self._with_versions(outstanding)
+            if not moves:
+                continue
+            check_lock()
+            page = [
+                Promotion(old.name, old.form, str(old.version), name, store.copy_form(old, name))
+                for old, name in moves
+            ]
+            journal.append(page)
+            outcomes = store.copy(moves)
+            for (source, _), outcome in zip(moves, outcomes, strict=True):
+                if outcome == "gone":
+                    report.skip("evicted", source.size)
+                else:
+                    tally = report.promoted if outcome == "copied" else report.already_promoted
+                    tally.add(source.size)
+            if "gone" in outcomes:
+                pairs = zip(page, outcomes, strict=True)
+                journal.rewrite_last([each for each, outcome in pairs if outcome != "gone"])
+        check_lock()  # a Redis that restarted may have lost what was just made
+
+    def _outstanding(self, stage: str) -> Iterator[list[_Move]]:
+        rows, done = self._database.execute("SELECT * FROM moves"), 0
+        while batch := rows.fetchmany(PAGE_SIZE):
+            taken = self._store.contains([row[-1] for row in batch])
+            moves = []
+            for (name, form, size, version, new_name), is_taken in zip(batch, taken, strict=True):
+                if is_taken:
+                    self._report.already_promoted.add(size)
+                else:
+                    moves.append((Entry(name, form, size, version=version), new_name))
+            yield moves
+            done += len(batch)
+            self._progress(stage, done, self._count)
+
+    def _with_versions(self, moves: list[_Move]) -> list[_Move]:
+        """Where the scan saw a version, that one was judged, and only it may be copied."""
+        if all(source.version is not None for source, _ in moves):
+            return moves
+        found = self._store.find([old.name for old, _ in moves], [old.form for old, _ in moves])
+        present = []
+        for (source, new_name), entry in zip(moves, found, strict=True):
+            if entry is None:
+                self._report.skip("evicted", source.size)
+            else:
+                present.append((entry, new_name))
+        return present
+
+    def close(self) -> None:
+        self._database.close()
+
+
+def count_contradicted(journal: Journal, judge: Judge) -> int:
+    """How many earlier promotions this judge would not stand behind."""
+    count = 0
+    for batch in journal.batches():
+        known = [(made, name) for made in batch if (name := read_name(made.source))]
+        verdicts = judge.judge([(Entry(made.source, made.source_form, 0), n) for made, n in known])
+        for (made, _), (new_name, reason) in zip(known, verdicts, strict=True):
+            is_neutral = reason in ("not_in_log", "not_vouched", "other_deployment")
+            count += not is_neutral and new_name != made.target
+    return count

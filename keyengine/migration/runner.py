@@ -1,0 +1,189 @@
+"""Runs the scripts on a store, and keeps the store's record of them."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Literal
+
+from keyengine.engine import KeyEngine
+from keyengine.errors import MigrationError
+from keyengine.logs import LogEntry
+from keyengine.migration import review
+from keyengine.migration.deployment import LegacyShare, deployment_id
+from keyengine.migration.journal import Journal, Promotion
+from keyengine.migration.promote import Progress, Promotions, count_contradicted
+from keyengine.migration.reports import Report, Rollback, Status, Verification
+from keyengine.migration.script import Context, Script, load_scripts
+from keyengine.scratch import scratch_errors
+from keyengine.stores import Store
+from keyengine.stores.inventory import Tally, delete_counting, holdings
+from keyengine.stores.state import StepState, StoreState, read_state, write_state
+
+
+class Migration:
+    """Moves the entries of one engine's deployment in `store` to the current schema.
+
+    `progress` is called with a stage's name, the count done, and the total if it is known.
+    `scripts` is a folder to use in place of the shipped one.
+    """
+
+    def __init__(
+        self,
+        engine: KeyEngine,
+        store: Store,
+        *,
+        progress: Progress | None = None,
+        scripts: Path | None = None,
+    ) -> None:
+        self._engine, self._store = engine, store
+        self._progress: Progress = progress or (lambda stage, done, total: None)
+        self._deployment = deployment_id(engine)
+        self._known_scripts = load_scripts(scripts)
+        start = engine.config.legacy.schema
+        self._scripts = [each for each in self._known_scripts if each.from_schema >= start]
+
+    def status(self) -> Status:
+        engine, state = self._engine, read_state(self._store)
+        return Status(
+            namespace=engine.namespace_id,
+            phase=engine.config.phase,
+            target=engine.config.target,
+            clean_for_matches=engine.config.legacy.clean_for == engine.namespace_id,
+            schema=state.schema,
+            steps=list(state.steps),
+            pending=self._pending(),
+            holdings=holdings(self._store),
+        )
+
+    def plan(
+        self,
+        log: Iterable[LogEntry] = (),
+        *,
+        trust_log: bool = False,
+        lora_digests: Mapping[str, str] | None = None,
+    ) -> Report:
+        """What `apply` would do. Writes nothing to the store."""
+        return self._run(log, trust_log, lora_digests or {}, check_lock=None)
+
+    def apply(
+        self,
+        log: Iterable[LogEntry] = (),
+        *,
+        trust_log: bool = False,
+        lora_digests: Mapping[str, str] | None = None,
+    ) -> Report:
+        """Give the entries that are safe a second, new name. Run it again to resume."""
+        with self._store.lock() as check_lock:
+            return self._run(log, trust_log, lora_digests or {}, check_lock)
+
+    def verify(self) -> Verification:
+        result = Verification(is_complete=not self._pending())
+        with scratch_errors():
+            for script in self._known_scripts:
+                for batch in self._journal_batches(script, "verifying"):
+                    review.verify(self._store, batch, result)
+        return result
+
+    def rollback(self) -> Rollback:
+        """Remove what `apply` made, and nothing else."""
+        result = Rollback()
+        with self._store.lock() as check_lock, scratch_errors():
+            steps = self._steps()
+            if "pruned" in steps.values():
+                raise MigrationError(
+                    "the legacy entries were pruned, so the promoted ones are the only copies; to "
+                    "delete them anyway, use `keyengine store erase --namespace`"
+                )
+            for script in reversed([each for each in self._known_scripts if each.name in steps]):
+                self._mark(script, "started")
+                for batch in self._journal_batches(script, "rolling back"):
+                    check_lock()
+                    review.undo(self._store, batch, result)
+                self._journal(script).clear()
+                self._mark(script, None)
+        return result
+
+    def prune(self, *, dry_run: bool = False) -> Tally:
+        """Delete this deployment's legacy entries, promoted or not. It cannot be undone."""
+        if pending := self._pending():
+            raise MigrationError(
+                f"{', '.join(pending)} has not been applied for this config; run "
+                "`keyengine migrate apply` first (without --log if there is none)"
+            )
+        share = LegacyShare(self._engine)
+        legacy = (entry for entry, name in self._store.scan() if name and share.holds(entry, name))
+        if dry_run:
+            return delete_counting(self._store, legacy, dry_run=True)
+        with self._store.lock():
+            for script in self._scripts:
+                self._mark(script, "pruned")
+            return delete_counting(self._store, legacy, dry_run=False)
+
+    def _run(
+        self,
+        log: Iterable[LogEntry],
+        trust_log: bool,
+        lora_digests: Mapping[str, str],
+        check_lock: Callable[[], None] | None,
+    ) -> Report:
+        report = Report(applied=check_lock is not None, scripts=[s.name for s in self._scripts])
+        context = Context(self._engine, trust_log, log, lora_digests, report)
+        with scratch_errors(), ExitStack() as cleanup:
+            # Every script has its say before the first write, so a bad log changes nothing.
+            judges = []
+            for script in self._scripts:
+                judge = script.plan(context)
+                judges.append(judge and cleanup.enter_context(closing(judge)))
+            if report.unreadable_lines and check_lock is not None:
+                raise MigrationError(
+                    f"{report.unreadable_lines:,} record(s) of the log cannot be read, and may "
+                    f"hide a writer, so nothing was changed; the first is {report.log_errors[0]}"
+                )
+            for script, judge in zip(self._scripts, judges, strict=True):
+                journal = self._journal(script)
+                promotions = Promotions(self._store, report, self._progress)
+                cleanup.callback(promotions.close)
+                if judge is not None:
+                    promotions.choose(judge, max(script.from_schema, 1))
+                    report.notes += judge.advice(self._store)
+                    if contradicted := count_contradicted(journal, judge):
+                        context.note(
+                            f"WARNING: this log contradicts {contradicted:,} earlier promotion(s), "
+                            "which may be wrong hits. Run rollback, then apply with all the logs."
+                        )
+                if check_lock is None:
+                    promotions.preview()
+                    continue
+                was_pruned = self._steps().get(script.name) == "pruned"
+                self._mark(script, "pruned" if was_pruned else "started")
+                promotions.make(journal, check_lock)
+                self._mark(script, "pruned" if was_pruned else "applied")
+        return report
+
+    def _journal(self, script: Script) -> Journal:
+        return Journal(self._store, script.name, self._deployment)
+
+    def _journal_batches(self, script: Script, stage: str) -> Iterator[list[Promotion]]:
+        done = 0
+        for batch in self._journal(script).batches():
+            yield batch
+            done += len(batch)
+            self._progress(stage, done, None)
+
+    def _steps(self) -> dict[str, str]:
+        steps = read_state(self._store).steps
+        return {step.script: step.status for step in steps if step.deployment == self._deployment}
+
+    def _pending(self) -> list[str]:
+        steps = self._steps()
+        return [each.name for each in self._scripts if steps.get(each.name) in (None, "started")]
+
+    def _mark(self, script: Script, status: Literal["started", "applied", "pruned"] | None) -> None:
+        own = (self._deployment, script.name)
+        steps = [s for s in read_state(self._store).steps if (s.deployment, s.script) != own]
+        if status is not None:
+            schemas = script.from_schema, script.to_schema
+            steps.append(StepState(script.name, self._deployment, *schemas, status))
+        steps.sort(key=lambda step: (step.deployment, step.script))
+        reached = [s.from_schema if s.status == "started" else s.to_schema for s in steps]
+        write_state(self._store, StoreState(schema=max(reached, default=None), steps=tuple(steps)))

@@ -1,0 +1,104 @@
+"""What a migration script is given and returns, and how the scripts are found."""
+
+import importlib.util
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from msgspec.structs import replace
+
+from keyengine.engine import KeyEngine
+from keyengine.errors import MigrationError
+from keyengine.logs import LogEntry
+from keyengine.migration.reports import Report
+from keyengine.schema.targets import StoredName
+from keyengine.stores import Entry, Store
+
+_SCRIPT_FILE = re.compile(r"[0-9]{4}_\w+\.py")
+_MOST_ERRORS_SHOWN = 20
+
+
+class Verdict(NamedTuple):
+    """Either the entry's new name, or the reason why it gets none."""
+
+    new_name: str | None = None
+    reason: str | None = None
+
+
+class Judge(Protocol):
+    """Decides for each old entry. It writes nothing: the runner does that, and can undo it."""
+
+    def judge(self, entries: Sequence[tuple[Entry, StoredName]]) -> list[Verdict]: ...
+
+    def advice(self, store: Store) -> list[str]:
+        """Notes for the operator, asked for once every entry is judged."""
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class Context:
+    engine: KeyEngine
+    trust_log: bool
+    _log: Iterable[LogEntry]
+    _lora_digests: Mapping[str, str]
+    _report: Report
+
+    def note(self, text: str) -> None:
+        if text not in self._report.notes:
+            self._report.notes.append(text)
+
+    def requests(self) -> Iterator[LogEntry]:
+        """The log's readable records, with the adapter digests that the operator supplied."""
+        report = self._report
+        for entry in self._log:
+            if entry.known is None:
+                report.unreadable_lines += 1
+                if len(report.log_errors) < _MOST_ERRORS_SHOWN:
+                    report.log_errors.append(f"line {entry.line}: {entry.error}")
+                continue
+            report.requests += 1
+            lora = entry.known.lora
+            if lora is not None and lora.digest is None and lora.name in self._lora_digests:
+                named = replace(lora, digest=self._lora_digests[lora.name])
+                entry = replace(entry, known=entry.known.replace(lora=named))
+            yield entry
+
+
+class Script(NamedTuple):
+    name: str
+    from_schema: int
+    to_schema: int
+    plan: Callable[[Context], Judge | None]
+
+
+def load_scripts(folder: Path | None = None) -> list[Script]:
+    """The scripts in order. Each must start at the schema where the one before ends."""
+    files = sorted((folder or _shipped_folder()).iterdir())
+    scripts = [_load(file) for file in files if _SCRIPT_FILE.fullmatch(file.name)]
+    for index, script in enumerate(scripts):
+        start = scripts[index - 1].to_schema if index else script.from_schema
+        if not start == script.from_schema < script.to_schema:
+            raise MigrationError(
+                f"the script {script.name} goes from schema {script.from_schema} to "
+                f"{script.to_schema}; it must go up from {start}"
+            )
+    return scripts
+
+
+def _shipped_folder() -> Path:
+    installed = Path(__file__).with_name("scripts")
+    return installed if installed.is_dir() else Path(__file__).parents[2] / "migration"
+
+
+def _load(file: Path) -> Script:
+    spec = importlib.util.spec_from_file_location(f"keyengine.migration.scripts.{file.stem}", file)
+    assert spec is not None and spec.loader is not None  # true of any .py path
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    for name in ("FROM_SCHEMA", "TO_SCHEMA", "plan"):
+        if not hasattr(module, name):
+            raise MigrationError(f"the script {file.stem} does not define {name}")
+    return Script(file.stem, module.FROM_SCHEMA, module.TO_SCHEMA, module.plan)
