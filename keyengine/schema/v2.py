@@ -1,6 +1,7 @@
 """The pieces that both modes of schema 2 are made of. docs/spec.md defines these bytes."""
 
 import hashlib
+import io
 import struct
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -78,12 +79,12 @@ class Hasher:
         start, stride, size = start * TOKEN_BYTES, stride * TOKEN_BYTES, size * TOKEN_BYTES
         if self._kernel is not None:
             return native.chain(self._kernel, parent, packed, start, stride, size, count, extras)
-        digest, by_window, digests = self._hash, dict(extras), bytearray()
+        digest, by_window, digests = self._hash, dict(extras), io.BytesIO()
         with memoryview(packed) as view:
             for window, at in enumerate(range(start, start + count * stride, stride)):
                 parent = digest(parent + digest(view[at : at + size]) + by_window.get(window, b""))
-                digests += parent
-        return bytes(digests)
+                digests.write(parent)
+        return digests.getvalue()
 
 
 def layout_id(config: Config) -> str | None:

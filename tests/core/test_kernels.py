@@ -1,0 +1,131 @@
+"""Every kernel that this CPU has, against hashlib. The sanitizer run uses this file too."""
+
+import hashlib
+import random
+import subprocess
+import sys
+import threading
+from array import array
+
+import pytest
+
+from core.vector_cases import VECTORS
+from keyengine import kernel
+from support import run_cli, skip_unless
+
+KERNELS = list(enumerate(kernel.AVAILABLE[:-2]))
+PARENT = bytes(range(32))
+
+
+@pytest.fixture
+def native():
+    skip_unless(kernel.native, "the C extension is not built")
+    return kernel.native
+
+
+def with_hashlib(data, start, stride, size, count, extras):
+    digests, parent = [], PARENT
+    for window in range(count):
+        leaf = hashlib.sha256(data[start + window * stride :][:size]).digest()
+        parent = hashlib.sha256(parent + leaf + dict(extras).get(window, b"")).digest()
+        digests.append(parent)
+    return b"".join(digests)
+
+
+@pytest.mark.parametrize(("index", "name"), KERNELS)
+def test_every_window_size_and_lane_count(native, index, name):
+    rng = random.Random(0)
+    for size in (*range(4, 204, 4), 1024):
+        for count in (*range(1, 20), 32, 33):
+            start, stride = rng.randrange(3), rng.choice([4, size, size + 8])
+            # No slack after the last window, so that the sanitizer sees a read past it.
+            data = rng.randbytes(start + (count - 1) * stride + size)
+            arguments = (data, start, stride, size, count, ())
+            assert native.chain(index, PARENT, *arguments) == with_hashlib(*arguments), (
+                size,
+                count,
+            )
+
+
+@pytest.mark.parametrize(("index", "name"), KERNELS)
+def test_extras_of_every_length(native, index, name):
+    rng = random.Random(1)
+    extras = tuple((2 * length, rng.randbytes(length)) for length in range(200))
+    arguments = (rng.randbytes(400 * 64), 0, 64, 64, 400, extras)
+    assert native.chain(index, PARENT, *arguments) == with_hashlib(*arguments)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        (0, 8, 8, 3, ()),
+        (-4, 8, 8, 1, ()),
+        (12, 8, 8, 1, ()),
+        (0, 0, 8, 2, ()),
+        (0, 8, 6, 1, ()),
+        (0, 2**62, 8, 5, ()),
+        (0, 8, 8, 2, ((2, b"x"),)),
+        (0, 8, 8, 2, ((1, b"x"), (0, b"x"))),
+        (0, 8, 8, 2, ((0, "x"),)),
+    ],
+)
+def test_windows_outside_the_data_are_refused(native, arguments):
+    with pytest.raises(ValueError):
+        native.chain(0, PARENT, bytes(16), *arguments)
+
+
+def test_packing_at_every_length(native):
+    for count in range(140):
+        ids = [i * 2654435761 % 2**32 for i in range(count)]
+        expected = b"".join(n.to_bytes(4, "little") for n in ids)
+        assert native.pack_ints(ids) == expected
+        assert native.pack_buffer(array("I", ids), False, sys.byteorder == "big") == expected
+        backwards = memoryview(array("q", ids[::-1]))[::-1]
+        assert native.pack_buffer(backwards, True, sys.byteorder == "big") == expected
+        for bad in (-1, 2**32, 2**70, True, None):
+            assert native.pack_ints([*ids, bad]) is native.pack_ints([bad, *ids]) is None
+
+
+@pytest.mark.parametrize(("index", "name"), KERNELS)
+def test_a_long_input_lets_other_threads_run(native, index, name):
+    data, has_run, go = bytes(1 << 22), [], threading.Event()
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # so only a released GIL lets the other thread in
+    try:
+        other = threading.Thread(target=lambda: has_run.append(go.wait()))
+        other.start()
+        go.set()
+        for _ in range(2000):
+            if has_run:
+                break
+            native.chain(index, PARENT, data, 0, 1024, 1024, 4096, ())
+        assert has_run
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+CHECK_VECTORS = """
+import json, sys
+if sys.argv[2] == "no extension":
+    sys.modules["keyengine._native"] = None
+from keyengine import KeyEngine, Request, kernel
+cases = [c for c in json.load(open(sys.argv[1], "rb")) if list(c["request"]) == ["token_count"]]
+for case in cases:
+    ids = [i * 2654435761 % 2**32 for i in range(case["request"]["token_count"])]
+    assert KeyEngine(case["config"]).keys(Request(ids)).texts() == [k[2] for k in case["keys"]]
+print(kernel.ACTIVE, len(cases) > 15)
+"""
+
+
+@pytest.mark.parametrize("name", [*kernel.AVAILABLE, "no extension"])
+def test_every_path_gives_the_committed_keys(name, monkeypatch):
+    monkeypatch.setenv("KEYENGINE_KERNEL", name if name in kernel.AVAILABLE else "")
+    command = [sys.executable, "-P", "-c", CHECK_VECTORS, VECTORS, name]
+    printed = subprocess.run(command, capture_output=True, text=True)
+    assert printed.stdout == f"{name.replace('no extension', 'python')} True\n", printed.stderr
+
+
+def test_version_names_the_active_path():
+    assert f"({kernel.ACTIVE}: " in run_cli("--version").stdout
+    assert "pure Python" in run_cli("--version", env={"KEYENGINE_KERNEL": "python"}).stdout
