@@ -1,0 +1,187 @@
+"""`generate`, resumed from the longest prefix that a store holds."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from keyengine.adapters.bypass import Bypasses
+from keyengine.adapters.transformers import chunks, model_config, support, tiles, weights
+from keyengine.adapters.transformers.inputs import IDENTITY, MODEL_INPUTS, present, read_inputs
+from keyengine.adapters.transformers.lora import LoadedAdapters
+from keyengine.config import ConfigSource, read_settings
+from keyengine.engine import KeyEngine
+from keyengine.errors import ConfigError, KeyEngineError, RequestError, StoreError, quote
+from keyengine.producers.base import Producer
+from keyengine.stores.base import Store
+from keyengine.tracker import Tracker
+
+# One process writes all layers of chained chunks, under their own names.
+_FIXED = {
+    "phase": "native",
+    "target": "native",
+    "separator": None,
+    "lookahead": 0,
+    "layers": None,
+    "world_size": 1,
+    "kv_groups": 1,
+}
+_NOT_OF_THE_KV = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")
+
+
+class Generation(NamedTuple):
+    output: Any  # what the model's own generate returns
+    hit_tokens: int = 0  # the prompt tokens whose KV came from the store
+    bypass: str | None = None  # the reason, if the call went without the cache
+
+
+class PrefixCache:
+    """Generates with `model`, and keeps its KV in `store`. It is for one thread at a time.
+
+    The namespace comes from the model, and `config` holds any further settings.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        store: Store,
+        config: "ConfigSource | None" = None,
+        *,
+        plugins: Sequence[Producer] = (),
+    ) -> None:
+        if not isinstance(store, Store):
+            raise ConfigError(f"the store is {quote(store)}; pass open_store(url)")
+        self._model, self._store, self._plugins = model, store, plugins
+        self._base = weights.unwrapped(model)
+        support.check_model(self._base)
+        self._stated = {} if config is None else read_settings(config)
+        self._adapters, self._bypasses = LoadedAdapters(), Bypasses()
+        # transformers renamed this argument during 5.x.
+        is_renamed = "cache" in inspect.signature(self._base.forward).parameters
+        self._cache_argument = "cache" if is_renamed else "past_key_values"
+        self._stamp: list[object] | None = None
+        try:
+            self._follow_weights()
+        except RequestError as error:
+            raise ConfigError(f"the model's weights cannot be read: {error}") from None
+
+    @property
+    def engine(self) -> KeyEngine:
+        """The engine for the weights as the last call found them."""
+        return self._engine
+
+    @property
+    def bypasses(self) -> dict[str, int]:
+        """How often the cache could not be read or written, by reason."""
+        return self._bypasses.counts
+
+    def generate(self, inputs: Mapping[str, Any], /, **options: Any) -> Generation:
+        """As `model.generate(**inputs, **options)`.
+
+        Either may also hold `mm`, `cache_salt`, `tags` and `extra`, as `Request` takes them.
+        """
+        arguments = present(inputs) | options
+        identity = {name: arguments.pop(name) for name in IDENTITY if name in arguments}
+        tensors = present({name: arguments.pop(name, None) for name in MODEL_INPUTS})
+        try:
+            support.check_call(self._model, tensors, arguments)
+            request, found = read_inputs(tensors | identity, self._model, self._adapters)
+            self._follow_weights()
+            tracker = self._engine.track(request)
+        except KeyEngineError as error:
+            self._bypasses.record(error)
+            return Generation(self._model.generate(**tensors, **arguments), bypass=error.reason)
+        spans = self._spans(tracker)
+        loaded = self._load(spans)
+        cached = max((spans[name][1] for name in loaded), default=0)
+        # The last token has to run, or there would be no logits to sample from.
+        hit = tiles.resume_point(found, max(0, min(cached, tracker.token_count - 1)))
+        cache = self._restore(list(loaded.values()), hit)
+        arguments[self._cache_argument] = cache
+        output = self._model.generate(
+            **tiles.without_cached_tiles(tensors, found, hit), **arguments
+        )
+        sequence = getattr(output, "sequences", output)[0]
+        reply = sequence[tensors["input_ids"].shape[1] if "input_ids" in tensors else 0 :]
+        # A reply that holds a placeholder has no keys; the prompt's still stand.
+        with suppress(RequestError):
+            tracker.extend(reply[: cache.get_seq_length() - tracker.token_count].tolist())
+        spans |= self._spans(tracker)
+        self._save(cache, {name: span for name, span in spans.items() if name not in loaded})
+        return Generation(output, hit)
+
+    def _follow_weights(self) -> None:
+        base = self._base
+        tensors = dict(weights.base_weights(base))
+        settings = _settings_of(base.config)
+        stamp = [settings, *weights.stamp(tensors)]
+        if stamp == self._stamp:
+            return
+        derived: dict[str, Any] = _FIXED | {
+            "model": base.config.name_or_path or base.config.model_type,
+            "kv_dtype": str(base.dtype),
+            "placeholder_token_ids": model_config.placeholder_ids(base.config),
+            "namespace": model_config.namespace_of(base.config, transformers=settings),
+            "layout": {"engine": "transformers", "format": chunks.FORMAT},
+        }
+        # A stated revision saves the digest, but speaks only for the weights as they first were.
+        if not self._stated.get("revision"):
+            derived["revision"] = f"weights:{weights.digest(tensors)}"
+        elif self._stamp is not None:
+            derived["namespace"]["weights"] = weights.digest(tensors)
+        stated = {name: value for name, value in self._stated.items() if value is not None}
+        fixed = (*_FIXED, "kv_dtype")
+        self._engine = model_config.build_engine(derived, stated, self._plugins, fixed=fixed)
+        self._stamp = stamp
+
+    def _spans(self, tracker: Tracker) -> dict[str, tuple[int, int]]:
+        keys = tracker.keys
+        return dict(zip(self._engine.stored_names(keys), keys.spans, strict=True))
+
+    def _load(self, names: Mapping[str, object]) -> dict[str, chunks.KV]:
+        """The leading chunks that the store holds whole."""
+        loaded = {}
+        try:
+            for name in names:
+                if (payload := self._store.get(name)) is None:
+                    break
+                loaded[name] = chunks.decode(name, payload)
+        except StoreError as error:
+            self._bypasses.record(error)
+        return loaded
+
+    def _restore(self, loaded: Sequence[chunks.KV], token_count: int) -> Any:
+        import torch
+        import transformers
+
+        cache = transformers.DynamicCache(config=self._base.config)
+        if token_count:
+            for layer, pairs in enumerate(zip(*loaded, strict=True)):
+                keys, values = (
+                    torch.cat(parts, dim=2)[:, :, :token_count].to(self._base.device)
+                    for parts in zip(*pairs, strict=True)
+                )
+                cache.update(keys, values, layer)
+        return cache
+
+    def _save(self, cache: Any, spans: Mapping[str, tuple[int, int]]) -> None:
+        kv = [(layer.keys, layer.values) for layer in cache.layers]
+        try:
+            for name, (start, end) in spans.items():
+                if end <= cache.get_seq_length():
+                    self._store.put(name, chunks.encode(name, kv, start, end))
+        except StoreError as error:
+            self._bypasses.record(error)
+
+
+def _settings_of(config: Any) -> Any:
+    """`from_pretrained` takes overrides of any of these, and no weight shows them."""
+
+    def kept(fields: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: kept(value) if isinstance(value, Mapping) else value
+            for name, value in fields.items()
+            if name not in _NOT_OF_THE_KV
+        }
+
+    return kept(model_config.plain(config.to_dict()))
