@@ -1,0 +1,130 @@
+import logging
+import re
+import signal
+import sys
+from contextlib import ExitStack
+
+import click
+from prometheus_client import start_http_server
+
+from keyengine.cli import options
+from keyengine.cli.output import warn
+from keyengine.engine import KeyEngine
+from keyengine.errors import ConfigError
+from keyengine.stores.directory import DirectoryStore
+from keyengine.wire import curve
+from keyengine.wire.endpoints import check_endpoint, default_endpoint
+from keyengine.wire.handler import Handler
+from keyengine.wire.messages import DEFAULT_MESSAGE_LIMIT
+from keyengine.wire.metrics import Metrics
+from keyengine.wire.server import Server
+
+_REDIS_THREADS = 8
+
+
+def _metrics_address(_: object, __: object, text: str | None) -> tuple[str, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(?:\[?([A-Za-z0-9.:-]+?)\]?:)?([0-9]{1,5})", text)
+    if match is None or not 0 < int(match[2]) <= 65_535:
+        raise click.BadParameter("give PORT or HOST:PORT")
+    return match[1] or "127.0.0.1", int(match[2])
+
+
+@click.command()
+@options.engine_options()
+@options.store_option
+@click.option(
+    "--bind",
+    metavar="ENDPOINT",
+    help="ipc://PATH or tcp://HOST:PORT.  [default: a socket in this user's runtime folder]",
+)
+@click.option("--key", metavar="FILE", help="The server's CURVE secret key.")
+@click.option(
+    "--allow-client",
+    multiple=True,
+    metavar="PATH",
+    help="A client's public key, or a folder of them. Once for each.",
+)
+@click.option("--insecure", is_flag=True, help="Listen beyond loopback without CURVE.")
+@click.option(
+    "--metrics",
+    metavar="[HOST:]PORT",
+    callback=_metrics_address,
+    help="Serve Prometheus metrics, on loopback unless HOST is given.",
+)
+@click.option(
+    "--max-message-mib",
+    type=click.IntRange(1, 1024),
+    default=DEFAULT_MESSAGE_LIMIT >> 20,
+    show_default=True,
+    help="The largest call. A token takes 4 bytes.",
+)
+@click.option(
+    "--threads",
+    type=click.IntRange(0, 256),
+    help=f"Threads that wait for the store.  [default: {_REDIS_THREADS} for Redis, else 0]",
+)
+@click.option(
+    "--store-timeout",
+    type=click.FloatRange(0.001, 3600),
+    default=1.0,
+    show_default=True,
+    help="Seconds to wait for each Redis reply.",
+)
+def serve(
+    engine: KeyEngine,
+    store_url: str,
+    bind: str | None,
+    key: str | None,
+    allow_client: tuple[str, ...],
+    insecure: bool,
+    metrics: tuple[str, int] | None,
+    max_message_mib: int,
+    threads: int | None,
+    store_timeout: float,
+) -> None:
+    """Answer lookups over ZMQ, until SIGTERM or Ctrl-C."""
+    logging.basicConfig(format="keyengine: %(message)s", stream=sys.stderr)
+    endpoint = default_endpoint() if bind is None else bind
+    check_endpoint(endpoint, has_curve=key is not None, insecure=insecure)
+    pair, allowed = None if key is None else curve.read_pair(key), curve.read_allowed(allow_client)
+    if allow_client and not allowed:
+        raise ConfigError("--allow-client names no *.key file; `keyengine keygen` makes one")
+    with ExitStack() as stack:
+        store = stack.enter_context(options.store_at(store_url, timeout=store_timeout))
+        if threads is None:
+            # A local directory answers in less time than a change of thread takes.
+            threads = 0 if isinstance(store, DirectoryStore) else _REDIS_THREADS
+        handler = Handler(engine, store, max_message_bytes=max_message_mib << 20)
+        # Held back until the handlers are set, so that no stop leaves the socket's file behind.
+        stop_signals = {signal.SIGTERM, signal.SIGINT}
+        signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals)
+        if metrics is not None:
+            _serve_metrics(handler.metrics, *metrics)
+        server = stack.enter_context(
+            Server(
+                handler,
+                endpoint,
+                threads=threads,
+                key=pair,
+                allowed_clients=allowed,
+                insecure=insecure,
+            )
+        )
+        server.stop_on(stop_signals)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals)
+        warn(
+            f"serving namespace {engine.namespace_id} in phase {engine.config.phase} from "
+            f"{store.url} on {server.endpoint}"
+        )
+        server.run()
+    warn("stopped")
+
+
+def _serve_metrics(metrics: Metrics, host: str, port: int) -> None:
+    try:
+        start_http_server(port, host, metrics.registry)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", error)
+        raise ConfigError(f"cannot serve metrics on {host}:{port}: {cause}") from None

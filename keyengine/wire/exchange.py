@@ -1,0 +1,169 @@
+"""Gets one call its answer by a deadline. It never waits itself, so both clients can drive it.
+
+A connection is used again only after it has answered, so a late reply has nowhere to arrive. Every
+operation only reads, so a call whose connection is lost is sent again.
+"""
+
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Generator
+from typing import TypeAlias
+
+import zmq
+
+from keyengine.engine import KeyEngine
+from keyengine.errors import ConfigError, quote
+from keyengine.wire import messages
+from keyengine.wire.calls import Answer, Caller, Outgoing
+from keyengine.wire.connection import Connection, ConnectionLost
+from keyengine.wire.curve import KeyFile, read_pair, read_public
+from keyengine.wire.endpoints import check_endpoint, default_endpoint
+from keyengine.wire.errors import UnavailableError
+
+# Resume when one of these descriptors is readable, or after this many seconds.
+Wait: TypeAlias = tuple[tuple[int, ...], float]
+
+_RECONNECT_SECONDS = 0.05
+_LONGEST_TIMEOUT = 86_400
+
+
+class Exchanger:
+    """What the blocking and the asyncio client share."""
+
+    def __init__(
+        self,
+        engine: KeyEngine,
+        endpoint: str | None = None,
+        *,
+        timeout: float = 1.0,
+        outage_is_miss: bool = False,
+        key: KeyFile | None = None,
+        server_key: KeyFile | None = None,
+        insecure: bool = False,
+    ) -> None:
+        if not isinstance(engine, KeyEngine):
+            raise ConfigError(f"the engine is {quote(engine)}; pass a KeyEngine, then the endpoint")
+        if (key is None) != (server_key is None):
+            raise ConfigError("CURVE needs both this client's secret key and the server's key")
+        self.endpoint = check_endpoint(
+            default_endpoint() if endpoint is None else endpoint,
+            has_curve=key is not None,
+            insecure=insecure,
+        )
+        self._curve = None
+        if key is not None and server_key is not None:
+            self._curve = read_pair(key), read_public(server_key)
+        self._caller = Caller(engine)
+        self._timeout = _checked_timeout(timeout)
+        self._outage_is_miss = outage_is_miss
+        self._outages: Counter[str] = Counter()
+        self._is_closed = False
+        self._adopt_process()
+
+    @property
+    def outages(self) -> dict[str, int]:
+        """How many calls were answered with a miss under `outage_is_miss`, by reason."""
+        with self._lock:
+            return dict(self._outages)
+
+    def close(self) -> None:
+        """Release the connections. Calls in flight still get their answers."""
+        if self._process != os.getpid():
+            self._adopt_process()
+        with self._lock:
+            self._is_closed = True
+            while self._idle:
+                self._idle.pop().close()
+            self._end_context_if_unused()
+
+    def _adopt_process(self) -> None:
+        # ZMQ's threads do not survive a fork, so a child starts afresh.
+        self._process, self._lock = os.getpid(), threading.Lock()
+        self._context: zmq.Context[zmq.Socket[bytes]] | None = None
+        self._idle: list[Connection] = []
+        self._in_use = 0
+
+    def _deadline(self, timeout: float | None) -> float:
+        return time.monotonic() + (self._timeout if timeout is None else _checked_timeout(timeout))
+
+    def _exchange(self, call: Outgoing[Answer], deadline: float) -> Generator[Wait, None, Answer]:
+        try:
+            if (size := len(call.frames[1])) > messages.LEAST_MESSAGE_LIMIT:
+                # Far past its limit a server hangs up, and then cannot say why.
+                hello = yield from self._deliver(self._caller.hello(check_settings=False), deadline)
+                messages.check_size(size, hello.max_message_bytes)
+            return (yield from self._deliver(call, deadline))
+        except UnavailableError as error:
+            if call.miss is None or not self._outage_is_miss:
+                raise
+            with self._lock:
+                self._outages[error.reason] += 1
+            return call.miss
+
+    def _deliver(self, call: Outgoing[Answer], deadline: float) -> Generator[Wait, None, Answer]:
+        late = UnavailableError(f"no answer from {self.endpoint} by the deadline", reason="timeout")
+        while time.monotonic() < deadline:
+            connection, is_settled = self._take(), False
+            try:
+                connection.send(call.frames)
+                while True:
+                    if (frames := connection.receive()) is not None:
+                        is_settled = True  # a refusal too leaves the connection fit for use
+                        if (answer := self._caller.read(call, frames)) is not None:
+                            return answer
+                        is_settled = False
+                    if (left := deadline - time.monotonic()) <= 0:
+                        break
+                    if frames is None:
+                        yield connection.descriptors, left
+                break
+            except ConnectionLost as lost:
+                late = UnavailableError(f"no answer from {self.endpoint}: {lost}")
+            finally:
+                self._give_back(connection, is_settled)
+            if not connection.has_answered:
+                if self._outage_is_miss and call.miss is not None:
+                    break  # a miss now is worth more than a hit after the server has restarted
+                yield (), min(_RECONNECT_SECONDS, max(deadline - time.monotonic(), 0))
+        raise late
+
+    def _take(self) -> Connection:
+        if self._process != os.getpid():
+            self._adopt_process()
+        with self._lock:
+            if self._is_closed:
+                raise ConfigError("the client is closed; make a new one", reason="closed")
+            try:
+                if self._context is None:
+                    self._context = zmq.Context()
+                connection = (
+                    self._idle.pop()
+                    if self._idle
+                    else Connection(self._context, self.endpoint, self._curve)
+                )
+            except zmq.ZMQError as error:
+                raise UnavailableError(f"cannot open a socket: {error.strerror}") from None
+            self._in_use += 1
+            return connection
+
+    def _give_back(self, connection: Connection, is_settled: bool) -> None:
+        with self._lock:
+            self._in_use -= 1
+            if is_settled and not self._is_closed:
+                self._idle.append(connection)
+            else:
+                connection.close()
+                self._end_context_if_unused()
+
+    def _end_context_if_unused(self) -> None:
+        if self._is_closed and not self._in_use and self._context is not None:
+            self._context.term()
+            self._context = None
+
+
+def _checked_timeout(seconds: float) -> float:
+    if not isinstance(seconds, int | float) or not 0 < seconds <= _LONGEST_TIMEOUT:
+        raise ConfigError(f"timeout is {quote(seconds)}; give seconds, above 0 and up to a day")
+    return seconds
