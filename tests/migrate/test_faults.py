@@ -1,0 +1,188 @@
+"""Each fault gives a clear error, loses nothing, and a rerun ends where a clean run does."""
+
+import gzip
+import random
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from keyengine import StoreError
+from keyengine.stores import open_store
+from migrate.fleet import Deployment, contents, plain_records
+from support import RedisServer, free_port, run_cli, skip_unless
+
+RECORDS = plain_records(22, 50)  # more than one page of the journal
+
+# Runs the real command, and has the kernel kill it just before its Nth system call that writes.
+KILLED = """
+import os, signal, sys
+from keyengine.cli.main import main
+import keyengine.cli.migrate, keyengine.stores.redis
+WRITES = ("link", "unlink", "replace", "fsync", "socket.sendall")
+left = int(sys.argv.pop(1))
+def count(frame, event, function):
+    global left
+    if event == "c_call" and function.__qualname__ in WRITES:
+        left -= 1
+        if left < 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+sys.setprofile(count)
+main()
+"""
+
+
+def is_killed(site, verb, calls):
+    command = [sys.executable, "-P", "-c", KILLED, str(calls), *map(str, site.arguments(verb))]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode in (0, -signal.SIGKILL), done.stderr
+    return done.returncode != 0
+
+
+def assert_nothing_lost_or_wrong(site, legacy):
+    store, expected = open_store(site.url), site.expected_after_apply()
+    sizes = {entry.name: entry.size for entry in store.find(list(expected)) if entry}
+    assert legacy.keys() <= sizes.keys()
+    assert all(size == len(expected[name]) for name, size in sizes.items())
+
+
+def assert_rerun_completes(site):
+    site.apply()
+    assert contents(site.url) == site.expected_after_apply()
+    result = site.migration().verify()
+    assert result.passed and result.equal == len(site.expected_after_apply()) // 2
+
+
+def test_kill_9_at_random_points(store_url, tmp_path):
+    site = Deployment(store_url, tmp_path, RECORDS, target="lmcache-inprocess")
+    legacy, rng, counts = contents(store_url), random.Random(0), set()
+    # Later and later, until a run gets through: a directory takes many more calls than Redis.
+    is_redis, calls = store_url.startswith("redis"), 4
+    while is_killed(site, "apply", calls):
+        assert_nothing_lost_or_wrong(site, legacy)
+        counts.add(sum(1 for _ in open_store(store_url).scan()))
+        calls += rng.randint(2, max(3, calls // 4)) if is_redis else rng.randint(calls, 2 * calls)
+    assert len(counts) > 1, "no kill fell between the first promotion and the last"
+    assert_rerun_completes(site)
+
+    assert is_killed(site, "rollback", 25 if is_redis else 500)
+    site.migration().rollback()
+    assert contents(store_url) == legacy and open_store(store_url).record_names() == []
+
+
+def test_rollback_after_a_kill_finds_all_that_was_made(tmp_path):
+    site = Deployment(tmp_path, tmp_path, RECORDS)
+    legacy = contents(tmp_path)
+    assert is_killed(site, "apply", 200) and contents(tmp_path) != legacy
+    site.migration().rollback()
+    assert contents(tmp_path) == legacy
+
+
+class SmallDisk:
+    """A tmpfs in a private mount namespace, which vanishes with the shell that holds it."""
+
+    def __init__(self, folder):
+        folder.mkdir()
+        self._folder = folder
+        skip_unless(shutil.which("unshare"), "unshare is not installed")
+        command = ["unshare", "--map-root-user", "--mount", "sh"]
+        self.shell = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        self.path = Path(f"/proc/{self.shell.pid}/root{folder}")
+
+    def mount(self, options):
+        self.shell.stdin.write(f"mount -t tmpfs -o {options} none '{self._folder}'; echo $?\n".encode())
+        return self.shell.stdout.readline() == b"0\n"
+
+
+@pytest.fixture
+def disk(tmp_path):
+    disk = SmallDisk(tmp_path / "disk")
+    with disk.shell:
+        skip_unless(disk.mount("size=64m"), "this user cannot mount a tmpfs")
+        yield disk
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("nr_inodes=1500", "No space left on device"),
+        (f"size={1100 * 4 + 8}k", "No space left on device"),
+        ("ro", "Read-only file system"),
+    ],
+    ids=["full midway", "full for the journal", "read-only"],
+)
+def test_a_full_or_read_only_disk(disk, tmp_path, options, cause):
+    assert disk.mount("remount,nr_inodes=9999")
+    site = Deployment(disk.path, tmp_path, RECORDS)
+    legacy = contents(disk.path)
+    assert disk.mount(f"remount,{options}")
+    run_cli(*site.arguments("plan"))
+    assert cause in run_cli(*site.arguments("apply"), status=1).stderr
+    assert_nothing_lost_or_wrong(site, legacy)
+    assert disk.mount("remount,rw,size=64m,nr_inodes=9999")
+    assert_rerun_completes(site)
+
+
+@pytest.fixture
+def own_redis(tmp_path):
+    server = RedisServer(tmp_path / "redis", "--appendonly", "yes", "--appendfsync", "always")
+    yield server
+    server.kill()
+
+
+@pytest.mark.parametrize("fault", ["full", "read-only"])
+def test_a_full_or_read_only_redis(own_redis, tmp_path, fault):
+    site, send = Deployment(own_redis.url, tmp_path, RECORDS), own_redis.client.execute_command
+    legacy = contents(site.url)
+    if fault == "full":
+        send("CONFIG", "SET", "maxmemory", own_redis.client.info()["used_memory"] + 100_000)
+    else:
+        send("REPLICAOF", "127.0.0.1", free_port())
+    printed = run_cli(*site.arguments("apply"), status=1).stderr
+    assert ("maxmemory" if fault == "full" else "read only") in printed
+    assert_nothing_lost_or_wrong(site, legacy)
+    send("CONFIG", "SET", "maxmemory", 0)
+    send("REPLICAOF", "NO", "ONE")
+    assert_rerun_completes(site)
+
+
+@pytest.mark.parametrize("comes_back", [False, True])
+def test_a_redis_restart(own_redis, tmp_path, comes_back):
+    site = Deployment(own_redis.url, tmp_path, RECORDS)
+
+    def restart(stage, done, total):
+        if stage == "promoting":
+            own_redis.kill()
+            if comes_back:
+                own_redis.start()
+
+    with pytest.raises(StoreError, match="lock is lost" if comes_back else "cannot read the store"):
+        site.apply(progress=restart)
+    if not comes_back:
+        own_redis.start()
+    assert site.migration().status().pending == ["0002_rekey_to_schema_2"]
+    assert_rerun_completes(site)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["plain", "gzip"])
+def test_a_truncated_log(tmp_path, pack):
+    (tmp_path / "store").mkdir()
+    site = Deployment(tmp_path / "store", tmp_path, RECORDS)
+    legacy, whole = contents(site.url), pack(site.log.read_bytes())
+    site.log.write_bytes(whole[:-20])
+    assert "line " in run_cli(*site.arguments("plan"), status=1).stderr
+    assert "nothing was changed" in run_cli(*site.arguments("apply"), status=1).stderr
+    assert contents(site.url) == legacy and open_store(site.url).record_names() == []
+    site.log.write_bytes(whole)
+    assert_rerun_completes(site)
+
+
+def test_entries_evicted_mid_run(store_url, tmp_path):
+    site, store = Deployment(store_url, tmp_path, plain_records(3, 4)), open_store(store_url)
+    victims = site.engine.legacy_keys(site.requests.pop()).texts()
+    report = site.apply(progress=lambda *_: store.delete(filter(None, store.find(victims))))
+    assert (report.promoted.entries, report.skipped["evicted"].entries) == (8, 4)
+    assert_rerun_completes(site)

@@ -1,0 +1,153 @@
+"""Which entries are promoted, and the reason given for each that is not."""
+
+import time
+
+import pytest
+
+from keyengine import ConfigError, LoRA, Media, Request
+from keyengine.stores import lookup, open_store
+from migrate.fleet import Deployment, contents, plain_records, reasons
+from support import write_log
+
+P = list(range(32))
+
+
+def image(identifier, offset=9, length=4):
+    return {"identifier": identifier, "offset": offset, "length": length}
+
+
+@pytest.fixture
+def deploy(tmp_path):
+    (tmp_path / "store").mkdir()
+    return lambda records, **settings: Deployment(tmp_path / "store", tmp_path, records, **settings)
+
+
+def test_kv_computed_on_top_of_a_wrong_hit_is_not_promoted(deploy):
+    site = deploy([{"tokens": P[:16], "lora": "A"}, {"tokens": P[:24], "lora": "B"}])
+    assert reasons(site.apply()) == {"ambiguous_writer": 2, "ambiguous_ancestor": 1}
+    assert site.cached(site.requests[1]) == [False] * 3
+
+
+def test_the_doubt_outlives_the_ancestor_s_eviction(deploy):
+    site = deploy([{"tokens": P[:8], "cache_salt": "A"}, {"tokens": P}])
+    store = open_store(site.url)
+    store.delete(store.find(site.engine.legacy_keys(Request(P))[:1]))
+    assert reasons(site.apply()) == {"ambiguous_ancestor": 3}
+
+
+def test_a_bypassed_request_wrote_nothing_and_does_not_count(deploy):
+    site = deploy([{"tokens": P}, {"tokens": P, "lora": "A", "bypassed": True}])
+    assert site.apply().promoted.entries == 4
+    assert site.cached(site.requests[1]) == [False] * 4
+
+
+def test_chunks_before_an_activated_adapter_have_one_identity(deploy):
+    site = deploy([{"tokens": P}, {"tokens": P, "lora": {"name": "a", "start": 16}}])
+    assert reasons(site.apply()) == {"ambiguous_writer": 2}
+    assert site.cached(Request(P)) == [True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("identity", "settings", "reason"),
+    [
+        ({"mm": [image("a")]}, {"legacy": {"schema": 0}}, "media_16_bit"),
+        ({"mm": [image("uuid:1")]}, {}, "media_uuid"),
+        ({"mm": [image("renderer0-mm-1-image-0")]}, {}, "media_uuid"),
+        ({"mm": [image("a"), image("b", 10)]}, {}, "overlapping_media"),
+        ({}, {"placeholder_token_ids": [9]}, "no_schema_2_key"),
+    ],
+)
+def test_odd_media_costs_only_the_chunks_from_it_on(deploy, identity, settings, reason):
+    site = deploy([{"tokens": P, **identity}], **settings)
+    assert reasons(site.apply()) == {reason: 3}
+    assert site.cached(Request(P[:8])) == [True]
+
+
+def test_entries_of_writers_that_substitute_less_are_named(deploy):
+    site = deploy([{"tokens": P, "mm": [image("a")]}, {"tokens": P}])
+    old = site.engine.legacy_keys(site.requests[0], 0)
+    site.writer.write(dict.fromkeys(old[1:], b"16-bit"))
+    assert reasons(site.apply()) == {"media_unsubstituted": 3, "media_16_bit": 3}
+    assert site.cached(site.requests[0]) == [True] * 4
+
+
+@pytest.mark.parametrize("other", [{"prompt_embeds": True}, {"extra": {"steering": 1}}])
+def test_a_writer_that_cannot_be_keyed_spoils_its_entries(deploy, other):
+    site = deploy([{"tokens": P}, {"tokens": P[:8], **other}])
+    assert reasons(site.apply()) == {"no_schema_2_key": 1, "ambiguous_ancestor": 3}
+
+
+@pytest.mark.parametrize(("one", "other", "local_disk"), [("a/b", "a-SEP-b", False), ("a/b", "a-b", True)])
+def test_tags_that_meet_in_one_file_name_are_ambiguous(deploy, one, other, local_disk):
+    records = [{"tokens": P, "tags": {"t": value}} for value in (one, other)]
+    assert reasons(deploy(records, local_disk=local_disk).apply()) == {"ambiguous_writer": 4}
+
+
+def test_entries_newer_than_the_log_are_skipped(deploy):
+    site = deploy([{"tokens": P, "timestamp": time.time() - 60}])
+    assert reasons(site.apply()) == {"newer_than_log": 4}
+    write_log(site.log, [{"tokens": P, "timestamp": (time.time() + 60) * 1000}])
+    assert site.apply().promoted.entries == 4
+
+
+def test_clean_for_vouches_only_for_its_own_namespace_and_for_plain_requests(deploy):
+    site = deploy([{"tokens": P}, {"tokens": P[::-1], "lora": "a"}])
+    clean = site.engine.derive(legacy={"clean_for": site.engine.namespace_id})
+    assert reasons(site.apply(False, clean.derive(revision="new"))) == {"not_vouched": 8}
+    report = site.apply(False, clean)
+    assert reasons(report) == {"not_vouched": 4} and site.cached(Request(P)) == [True] * 4
+    assert any("the log shows some" in note for note in report.notes)
+
+
+def test_adapter_names_are_mapped_to_digests(deploy):
+    site = deploy([{"tokens": P, "lora": "sql"}])
+    assert site.apply(lora_digests={"sql": "ab12"}).notes == []
+    assert site.cached(Request(P, lora=LoRA("any", "ab12"))) == [True] * 4
+    assert site.cached(Request(P, lora="sql")) == [False] * 4
+
+
+def test_a_later_log_that_contradicts_a_promotion_says_so(deploy):
+    site = deploy([{"tokens": P}])
+    assert site.apply().notes == site.apply().notes == []
+    write_log(site.log, [{"tokens": P}, {"tokens": P[:8], "cache_salt": "a"}])
+    assert "contradicts 4 earlier promotion" in site.apply().notes[0]
+
+
+def test_segments_are_promoted_unless_they_follow_a_doubtful_one(deploy):
+    records = [
+        {"tokens": [1, 2, 9, 9, 3, 4]},
+        {"tokens": [3, 4, 9, 1, 2]},
+        {"tokens": [5], "lora": "a"},
+        {"tokens": [5, 9, 6]},
+    ]
+    site = deploy(records, separator=[9])
+    expected = {"ambiguous_writer": 1, "ambiguous_ancestor": 1, "not_in_log": 1}  # the empty one
+    assert reasons(site.apply()) == expected
+    assert site.cached(Request([1, 2, 9, 3, 4, 9, 6])) == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"layers": 3, "partial_chunks": True},
+        {"layers": 3, "target": "lmcache-inprocess"},
+        {"mla": True, "target": "lmcache-inprocess"},
+        {"legacy": {"model": "/mnt/weights", "dtype": "uint8"}},
+        {"kv_groups": 2, "legacy": {"path": "mp"}},
+        {"kv_groups": 2, "legacy": {"path": "mp"}, "target": "lmcache-mp"},
+    ],
+    ids=str,
+)
+def test_every_rank_and_layer_is_promoted_on_every_store(store_url, tmp_path, settings):
+    records = [*plain_records(2, 2), {"tokens": P[:20], "mm": [image("a")], "cache_salt": "s"}]
+    records[-1]["tokens"][0] = 99
+    site = Deployment(store_url, tmp_path, records, world_size=2, **settings)
+    assert reasons(site.apply()) == {}
+    assert contents(store_url) == site.expected_after_apply()
+    other_image = site.engine.plan(site.requests[-1].replace(mm=[Media("b", 9, 4)]))
+    assert lookup(site.engine, open_store(store_url), other_image.reads).tokens == 8
+
+
+def test_a_payload_is_not_given_a_name_on_lmcache_s_other_path(deploy):
+    with pytest.raises(ConfigError, match="store payloads differently"):
+        deploy([{"tokens": P}], target="lmcache-mp").apply()
