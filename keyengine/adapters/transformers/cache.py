@@ -38,14 +38,14 @@ class Generation(NamedTuple):
 class PrefixCache:
     """Generates with `model`, and keeps its KV in `store`. It is for one thread at a time.
 
-    The namespace comes from the model, and `config` holds any further settings.
+    The namespace comes from the model, and `settings` adds to it.
     """
 
     def __init__(
         self,
         model: Any,
         store: Store,
-        config: "ConfigSource | None" = None,
+        settings: "ConfigSource | None" = None,
         *,
         plugins: Sequence[Producer] = (),
     ) -> None:
@@ -54,7 +54,7 @@ class PrefixCache:
         self._model, self._store, self._plugins = model, store, plugins
         self._base = weights.unwrapped(model)
         support.check_model(self._base)
-        self._stated = {} if config is None else read_settings(config)
+        self._stated = {} if settings is None else read_settings(settings)
         self._adapters, self._bypasses = LoadedAdapters(), Bypasses()
         # transformers renamed this argument during 5.x.
         is_renamed = "cache" in inspect.signature(self._base.forward).parameters
@@ -129,9 +129,9 @@ class PrefixCache:
             derived["revision"] = f"weights:{weights.digest(tensors)}"
         elif self._stamp is not None:
             derived["namespace"]["weights"] = weights.digest(tensors)
-        stated = {name: value for name, value in self._stated.items() if value is not None}
         fixed = (*_FIXED, "kv_dtype")
-        self._engine = model_config.build_engine(derived, stated, self._plugins, fixed=fixed)
+        config = model_config.merge_config(derived, self._stated, fixed=fixed)
+        self._engine = KeyEngine(config, plugins=self._plugins)
         self._stamp = stamp
 
     def _spans(self, tracker: Tracker) -> dict[str, tuple[int, int]]:

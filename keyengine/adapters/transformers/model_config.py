@@ -2,14 +2,12 @@
 
 import importlib
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from keyengine.config import Config, ConfigSource, read_settings
-from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError, quote
-from keyengine.producers.base import Producer
 
 _PLACEHOLDER_FIELDS = [
     f"{modality}_token_{suffix}"
@@ -85,16 +83,20 @@ def resolved_revision(model: str, revision: str | None) -> str | None:
     return Path(found).parent.name if isinstance(found, str) else revision
 
 
-def build_engine(
+def merge_config(
     derived: Mapping[str, Any],
-    config: "ConfigSource | None",
-    plugins: Sequence[Producer],
+    settings: "ConfigSource | None",
     *,
     fixed: Collection[str] = (),
-) -> KeyEngine:
-    """An engine with the caller's `config` on top of `derived`. It may not change the `fixed`."""
-    stated = {} if config is None else read_settings(config)
+) -> Config:
+    """The caller's `settings` on top of `derived`. They may not change the `fixed`."""
+    stated = {} if settings is None else read_settings(settings)
+    stated = {name: value for name, value in stated.items() if value is not None}
     merged = Config.load(derived, **stated)
+    for table in ("namespace", "layout"):
+        for name, value in derived.get(table, {}).items():
+            if getattr(merged, table)[name] != value:
+                raise ConfigError(f"{table}.{name} comes from the engine; leave the setting out")
     if merged.revision is None:
         raise ConfigError(
             f"nothing tells which weights {merged.model!r} holds, so new ones would be served the "
@@ -107,4 +109,4 @@ def build_engine(
                 f"the setting {name} is {getattr(merged, name)!r}, and this engine needs "
                 f"{getattr(needed, name)!r}; leave the setting out"
             )
-    return KeyEngine(merged, plugins=plugins)
+    return merged

@@ -23,7 +23,9 @@ def engine_request(request):
     """The inputs of a generate call for a keyengine `Request` without embeddings."""
     ids = torch.tensor([request.tokens.tolist()], dtype=torch.int64)
     identity = {name: getattr(request, name) for name in ("mm", "lora", "cache_salt", "tags")}
-    return transformers.BatchFeature({"input_ids": ids, "attention_mask": torch.ones_like(ids)} | identity)
+    return transformers.BatchFeature(
+        {"input_ids": ids, "attention_mask": torch.ones_like(ids)} | identity
+    )
 
 
 def load(name):
@@ -59,7 +61,9 @@ def square(colour, size=(64, 64)):
 
 def chat(processor, *parts, **options):
     """The processor's output for one user turn of texts and images."""
-    content = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts]
+    content = [
+        {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts
+    ]
     messages = [{"role": "user", "content": content}]
     text = processor.apply_chat_template(messages, add_generation_prompt=True)
     images = [part for part in parts if not isinstance(part, str)]

@@ -111,7 +111,12 @@ def test_a_model_that_changes_misses(model, store, revision, change):
 def test_equal_models_share_and_others_do_not(model, store):
     assert hits(cache_of(model, store), model) == [0, 24]
     rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}
-    others = [tiny_llm(), tiny_llm(seed=1), tiny_llm(rope_parameters=rope), tiny_llm(rms_norm_eps=0.1)]
+    others = [
+        tiny_llm(),
+        tiny_llm(seed=1),
+        tiny_llm(rope_parameters=rope),
+        tiny_llm(rms_norm_eps=0.1),
+    ]
     assert [checked(cache_of(each, store), each, PROMPT) for each in others] == [24, 0, 0, 0]
 
 
@@ -190,6 +195,8 @@ def test_models_and_settings_that_cannot_resume_are_refused_at_once(model, store
     for name, value in {"kv_dtype": "bfloat16", "separator": [1], "phase": "dual"}.items():
         with pytest.raises(ConfigError, match=name):
             cache_of(model, store, **{name: value})
+    with pytest.raises(ConfigError, match="layout.engine"):
+        cache_of(model, store, layout={"engine": "vllm"})
     with pytest.raises(ConfigError, match="open_store"):
         cache_of(model, "kv")
 
@@ -256,6 +263,18 @@ def test_an_activated_adapter_shares_what_comes_before_it(model, store, tmp_path
     assert to_request(PROMPT, adapted).lora.start == 18
     assert to_request(text_inputs(range(3, 22)), adapted).lora is None
     assert hits(cache_of(adapted, store), adapted) == [16, 24]
+
+
+@pytest.mark.parametrize("settings", [{"use_dora": True}, {"modules_to_save": ["input_layernorm"]}])
+def test_an_adapters_further_weights_are_part_of_it(store, tmp_path, settings):
+    folder = save_adapter(tiny_llm(), tmp_path / "a", 0, **settings)
+    adapted = peft.PeftModel.from_pretrained(tiny_llm(), folder).eval()
+    cache = cache_of(adapted, store)
+    assert hits(cache, adapted) == [0, 24]
+    for name, weight in adapted.named_parameters():
+        if "magnitude" in name or "modules_to_save" in name:
+            weight.data *= 2
+    assert hits(cache, adapted) == [0, 24]
 
 
 def test_prompt_tuning_bypasses(model, store):
