@@ -1,0 +1,127 @@
+"""The SGLang plugin. It does nothing unless the server has `--radix-cache-backend keyengine`."""
+
+import logging
+import os
+import pkgutil
+import weakref
+from collections.abc import Callable
+from importlib import metadata
+from typing import Any
+
+from keyengine.adapters.sglang.namer import Namer
+from keyengine.adapters.sglang.settings import to_config
+from keyengine.content import adapter_digest
+from keyengine.engine import KeyEngine
+from keyengine.errors import ConfigError, RequestError
+from keyengine.identity import LoRA
+
+BACKEND = "keyengine"
+CONFIG_VARIABLE = "KEYENGINE_CONFIG"
+_RELEASE = "1.0."
+# Room for the pages of requests that still wait, beside twice those that the device holds.
+_WAITING_PAGES = 65_536
+
+_ADAPTER_LOADER = "sglang.srt.lora.lora_manager.LoRAManager.load_lora_weights"
+_UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+_WEIGHT_UPDATES = [
+    f"{_UPDATER}.{method}"
+    for method in (
+        *(f"update_weights_from_{source}" for source in ("disk", "distributed", "ipc", "tensor")),
+        *("begin_weight_update", "end_weight_update", "plugin_weight_update"),
+    )
+]
+
+_logger = logging.getLogger("keyengine")
+# Adapters that are given at launch load before the cache exists. None stands for unknown content.
+_adapters: dict[str, LoRA | None] = {}
+_namers: weakref.WeakSet[Namer] = weakref.WeakSet()
+
+
+def register() -> None:
+    """The entry point that SGLang calls in each of its processes."""
+    from sglang.srt.mem_cache import registry
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    if registry.get_radix_cache_factory(BACKEND) is not None:
+        return
+    registry.register_radix_cache_backend(BACKEND, _create_cache)
+    HookRegistry.register(_ADAPTER_LOADER, _load_adapter, HookType.AROUND)
+    HookRegistry.register(f"{_ADAPTER_LOADER}_from_tensors", _note_tensors, HookType.BEFORE)
+    for target in _WEIGHT_UPDATES:
+        HookRegistry.register(target, _before_weight_update, HookType.BEFORE)
+
+
+def _create_cache(context: Any) -> Any:
+    from sglang.srt.mem_cache.registry import create_unified_radix_cache
+
+    _check_server(context)
+    from keyengine.adapters.sglang.radix_cache import KeyedRadixCache
+
+    params = context.params
+    settings = os.environ.get(CONFIG_VARIABLE) or None
+    engine = KeyEngine(to_config(context.model_config, params, settings))
+    device_pages = params.token_to_kv_pool_allocator.size // params.page_size
+    namer = Namer(engine, _adapters, capacity=2 * device_pages + _WAITING_PAGES)
+    cache = create_unified_radix_cache(context, cache_class=KeyedRadixCache)
+    cache.name_pages_with(namer)
+    _namers.add(namer)
+    _logger.info("HiCache pages are stored under the namespace %s", engine.namespace_id)
+    return cache
+
+
+def _check_server(context: Any) -> None:
+    from sglang.srt.runtime_context import get_memory
+
+    version, memory = metadata.version("sglang"), get_memory()
+    if not version.startswith(_RELEASE):
+        raise ConfigError(f"SGLang is at {version}, and keyengine's plugin is for {_RELEASE}x")
+    problems = {
+        "add --enable-hierarchical-cache": not context.enable_hierarchical_cache,
+        "drop --disable-radix-cache": context.disable_radix_cache,
+        "drop pipeline parallelism": context.params.pp_size > 1,
+        "drop --enable-lmcache": memory.enable_lmcache,
+        "drop --enable-flexkv": memory.enable_flexkv,
+        "drop --enable-unified-cache-external-linker": memory.enable_unified_cache_external_linker,
+    }
+    for fix, found in problems.items():
+        if found:
+            raise ConfigError(f"keyengine names the pages of HiCache's storage backends; {fix}")
+    # SGLang only logs a hook that it could not apply.
+    for target in (_ADAPTER_LOADER, *_WEIGHT_UPDATES):
+        if not hasattr(pkgutil.resolve_name(target), "__wrapped__"):
+            raise ConfigError(
+                f"the hook on {target} is not in place, so new weights would go unnoticed; let "
+                "SGLang load the plugin 'keyengine'"
+            )
+
+
+def _load_adapter(load: Callable[..., Any], manager: Any, lora_ref: Any) -> Any:
+    from sglang.srt.runtime_context import get_memory
+
+    if get_memory().radix_cache_backend != BACKEND:
+        return load(manager, lora_ref)
+    before = _digest(lora_ref.lora_path)
+    result = load(manager, lora_ref)
+    is_sure = before is not None and before == _digest(lora_ref.lora_path)
+    adapter = LoRA(digest=before) if is_sure else None
+    # SGLang's tree may still hold what other weights computed under the same id.
+    if _adapters.setdefault(lora_ref.lora_id, adapter) != adapter:
+        _adapters[lora_ref.lora_id] = None
+    return result
+
+
+def _digest(folder: str) -> str | None:
+    try:
+        return adapter_digest(folder)
+    except RequestError as error:
+        _logger.warning("requests for an adapter will bypass storage: %s", error)
+        return None
+
+
+def _note_tensors(manager: Any, lora_ref: Any, *arguments: Any, **options: Any) -> None:
+    _adapters[lora_ref.lora_id] = None
+
+
+def _before_weight_update(*arguments: Any, **options: Any) -> None:
+    for namer in _namers:
+        namer.before_weight_update()
