@@ -25,14 +25,34 @@ def lookup(engine: KeyEngine, store: Store, chains: Iterable[Keys | LegacyKeys])
     """
     best = Hit()
     for chain in chains:
-        spans = chain.spans
-        if not spans or spans[-1][1] <= best.tokens:
+        if not chain or (best.tokens and chain.spans[-1][1] <= best.tokens):
             continue
-        names = engine.stored_names(chain, all_shards=True)
-        chunks = _count_leading(store, names) // (len(names) // len(spans))
-        if chunks and spans[chunks - 1][1] > best.tokens:
-            best = Hit(spans[chunks - 1][1], chunks, chain.schema)
+        chunks = _count_chunks(engine, store, chain)
+        if chunks and (tokens := chain.spans[chunks - 1][1]) > best.tokens:
+            best = Hit(tokens, chunks, chain.schema)
     return best
+
+
+def _count_chunks(engine: KeyEngine, store: Store, chain: Keys | LegacyKeys) -> int:
+    config = engine.config
+    shards = chain.scope.world_size * (config.layers or 1) * config.kv_groups
+    # One shard bounds the hit, so a miss does not pay for spelling every layer's names.
+    first = chain.for_shard(0, 0 if config.layers else None, 0)
+    names = first.texts() if config.target == "native" else engine.stored_names(first)
+    bound = _count_leading(store, names)
+    if shards == 1 or not bound:
+        return bound
+    names = engine.stored_names(_first_chunks(chain, bound), all_shards=True)
+    return _count_leading(store, names) // shards
+
+
+def _first_chunks(chain: Keys | LegacyKeys, count: int) -> Keys | LegacyKeys:
+    spans = chain.spans[:count]
+    if isinstance(chain, LegacyKeys):
+        hashes = chain.hashes[:count]
+        return LegacyKeys(chain.schema, chain.scope, hashes, spans, chain.packed_tokens)
+    size = len(chain[0].digest)
+    return Keys(chain.scope, size, chain.digests[: count * size], b"", spans, spans[-1][1])
 
 
 def _count_leading(store: Store, names: list[str]) -> int:
