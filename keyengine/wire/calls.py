@@ -121,19 +121,17 @@ class Caller:
         message = "; ".join([refusal.message, *problems, "give both the same config"])
         return MismatchError(message, reason=refusal.reason)
 
-    def _query(self, query: Request | Keys) -> Raw:
+    # A query is read as Raw but written in place, which saves a copy of its tokens; hence Any.
+    def _query(self, query: Request | Keys) -> Any:
         if isinstance(query, Keys):
-            return Raw(encode(Query(keys=WireKeys.from_keys(query))))
+            return Query(keys=WireKeys.from_keys(query))
         return self._by_request(query)
 
-    def _by_request(self, request: Request) -> Raw:
+    def _by_request(self, request: Request) -> Any:
         packed = WireRequest.from_request(request)
         # No setting shows what a plugin will do, so the server checks its keys against ours.
         digest = keys_digest(self._engine.keys(request)) if self._has_plugins else None
-        try:
-            return Raw(encode(Query(packed, digest)))
-        except TypeError as error:
-            raise RequestError(f"the request cannot be sent ({error}); pass plain text") from None
+        return Query(packed, digest)
 
     def _outgoing(
         self,

@@ -9,6 +9,10 @@ _LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 _READABLE = int(zmq.POLLIN)
 _MOST_FRAMES = 8
 
+# Until glibc has seen a large block freed, it hands a long prompt's buffers back to the kernel
+# after every call, and faulting them in again takes longer than the hashing. No page is touched.
+bytes(4 << 20)
+
 
 def has_message(socket: "zmq.Socket[bytes]") -> bool:
     return bool(int(socket.get(zmq.EVENTS)) & _READABLE)

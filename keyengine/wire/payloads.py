@@ -5,9 +5,10 @@ Decoding refuses an unknown field, and packing refuses a value that would arrive
 
 from collections.abc import Mapping
 from numbers import Integral
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from msgspec import Meta, Struct
+from msgspec.structs import astuple
 
 from keyengine import values
 from keyengine.errors import KeyFormatError, RequestError, quote
@@ -17,6 +18,8 @@ from keyengine.limits import MAX_MEDIA_ITEMS, MAX_TOKENS
 from keyengine.request import Request, TagValue
 
 _DIGEST_SIZES = (32, 16)
+_PLAIN_TYPES = frozenset([type(None), bool, int, float, str, bytes])
+_Part = TypeVar("_Part", Media, LoRA)
 _Position = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
 
 
@@ -39,9 +42,9 @@ class WireRequest(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults
             raise RequestError(f"the request is of type {kind}; pass Request(tokens)")
         return cls(
             request.packed_tokens,
-            request.mm or None,
-            request.lora,
-            request.cache_salt,
+            tuple(map(_plain_struct, request.mm)) or None,
+            None if request.lora is None else _plain_struct(request.lora),
+            _plain(request.cache_salt),
             None if request.prompt_embeds is None else request.prompt_embeds.rows,
             _portable("tags", request.tags),
             _portable("request_configs", request.request_configs),
@@ -71,11 +74,19 @@ def _portable(field: str, entries: Mapping[str, Any] | None) -> dict[str, Any] |
         return None
     for name, value in entries.items():
         values.encode(value, f"{field}[{quote(name)}], to cross the wire,")
-    return {name: _plain(value) for name, value in entries.items()}
+    return {_plain(name): _plain(value) for name, value in entries.items()}
+
+
+def _plain_struct(part: _Part) -> _Part:
+    """msgspec cannot encode a subclass of str, such as NumPy's."""
+    fields = astuple(part)
+    if all(type(field) in _PLAIN_TYPES for field in fields):
+        return part
+    return type(part)(*map(_plain, fields))
 
 
 def _plain(value: Any) -> Any:
-    if value is None or type(value) in (str, int, float, bool, bytes):
+    if type(value) in _PLAIN_TYPES:
         return value
     if isinstance(value, Mapping):
         return {_plain(name): _plain(item) for name, item in value.items()}
