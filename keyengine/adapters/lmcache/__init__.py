@@ -1,0 +1,30 @@
+"""keyengine's keys inside an unmodified LMCache: a token database, and two vLLM connectors.
+
+This package is the `kv_connector_module_path`. LMCache and vLLM load when a name is first used.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from keyengine.adapters.lmcache.versions import check_lmcache
+
+if TYPE_CHECKING:
+    from keyengine.adapters.lmcache.inprocess import KeyEngineConnector
+    from keyengine.adapters.lmcache.multiprocess import KeyEngineMPConnector
+    from keyengine.adapters.lmcache.token_database import KeyedTokens, KeyEngineTokenDatabase
+
+__all__ = ["KeyEngineConnector", "KeyEngineMPConnector", "KeyEngineTokenDatabase", "KeyedTokens"]
+
+_MODULES = {
+    "KeyEngineConnector": "inprocess",
+    "KeyEngineMPConnector": "multiprocess",
+    "KeyEngineTokenDatabase": "token_database",
+    "KeyedTokens": "token_database",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    check_lmcache()
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

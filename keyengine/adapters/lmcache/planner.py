@@ -1,0 +1,239 @@
+"""The scheduler's side of both connectors: what to look up, load and store, and under which keys.
+
+Every transfer takes its keys from the request's one tracker. Each chain of keys has a session of
+its own, and each admission new ones, since LMCache files locks and hashes under a session's name.
+"""
+
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from keyengine.adapters.vllm import RequestKeys, VLLMAdapter
+from keyengine.adapters.vllm.requests import lmcache_options
+from keyengine.key import Keys
+from keyengine.schema.legacy import LegacyKeys
+
+AnyKeys: TypeAlias = Keys | LegacyKeys
+_NULL_BLOCK = 0
+
+
+class Transfer(NamedTuple):
+    """Move the KV of tokens [start, end). `blocks` are the request's, from its first token."""
+
+    request_id: str
+    session: str
+    keys: AnyKeys
+    start: int
+    end: int
+    blocks: list[int]
+    options: dict[str, Any]
+
+
+class Lookups(Protocol):
+    def poll(self, session: str, keys: AnyKeys, options: dict[str, Any]) -> int | None:
+        """Start a lookup or go on with it. The tokens that it found and locked, once known."""
+
+    def settle(self, session: str, keys: AnyKeys, unlock: int | None, loads: bool) -> None:
+        """End a lookup, and unlock its first `unlock` tokens: None if it gave no answer yet."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    """LMCache's settings that say how much to move."""
+
+    stores: bool
+    stores_decode: bool
+    priority_limit: int | None = None
+    least_load: int = 0
+    most_load: int = 0
+    skips_last: int = 0
+
+
+@dataclass
+class Admission:
+    """A request from a lookup until it is preempted or ends."""
+
+    request_id: str
+    preemptions: int
+    reads: tuple[AnyKeys, ...] = ()
+    hits: dict[int, int] = field(default_factory=dict)  # by schema, like `stored`
+    stored: dict[int, int] = field(default_factory=dict)
+    blocks: list[int] = field(default_factory=list)
+    local_tokens: int = 0
+    offered: int = 0
+    is_allocated: bool = False
+    has_loaded: bool = False
+    has_stored: bool = False
+    sessions: set[str] = field(default_factory=set)
+    nonce: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    def session(self, keys: AnyKeys) -> str:
+        name = f"{self.request_id}/{self.nonce}.{keys.schema}"
+        self.sessions.add(name)
+        return name
+
+    def best(self) -> AnyKeys:
+        return max(self.reads, key=lambda keys: self.hits[keys.schema])
+
+
+class Step(NamedTuple):
+    loads: list[Transfer]
+    stores: list[Transfer]
+    preempted: list[Admission]
+
+
+class Planner:
+    def __init__(
+        self, adapter: VLLMAdapter, lookups: Lookups, policy: Policy, block_size: int
+    ) -> None:
+        self.adapter = adapter
+        self._lookups, self._policy, self._block_size = lookups, policy, block_size
+        self._config = adapter.engine.config
+        self._requests: dict[str, tuple[Any, RequestKeys]] = {}
+        self._admissions: dict[str, Admission] = {}
+        self._loads: list[Transfer] = []
+        self._preempted: list[Admission] = []
+
+    def match(self, request: Any, local_tokens: int) -> int | None:
+        """How many tokens past vLLM's own hit can be loaded. None while a lookup is under way."""
+        admission = self._admit(request, local_tokens)
+        options = lmcache_options(request)
+        for keys in admission.reads:
+            if keys.schema not in admission.hits:
+                hit = self._lookups.poll(admission.session(keys), keys, options)
+                if hit is not None:
+                    admission.hits[keys.schema] = hit
+        if len(admission.hits) < len(admission.reads):
+            return None
+        if not admission.reads or getattr(request, "skip_reading_prefix_cache", False):
+            return 0
+        policy, hit = self._policy, max(admission.hits.values())
+        if policy.skips_last:
+            hit = min(hit, self._floor(request.num_tokens - policy.skips_last))
+        if policy.most_load and hit - local_tokens > policy.most_load:
+            hit = self._floor(local_tokens + policy.most_load)
+        # The last token is always computed, for its logits.
+        gain = min(hit, request.num_tokens - 1) - local_tokens
+        return gain if gain >= max(policy.least_load, 1) else 0
+
+    def allocated(self, request: Any, blocks: list[int], external_tokens: int) -> None:
+        admission = self._admissions.get(request.request_id)
+        if admission is None or admission.is_allocated:
+            return
+        admission.is_allocated, admission.blocks = True, list(blocks)
+        admission.stored = dict(admission.hits)
+        if not external_tokens:
+            self._settle(admission)
+            return
+        keys, start = admission.best(), admission.local_tokens
+        end = next(end for _, end in keys.spans if end >= start + external_tokens)
+        self._loads.append(self._transfer(request, admission, keys, start, end))
+        admission.has_loaded = True
+        self._settle(admission, self._loads[-1])
+
+    def step(self, output: Any) -> Step:
+        """What the workers do around the forward pass that `output` describes."""
+        stores: list[Transfer] = []
+        for request_id, computed in self._follow_blocks(output):
+            stores += self._stores(request_id, computed + output.num_scheduled_tokens[request_id])
+        step = Step(self._loads, stores, self._preempted)
+        self._loads, self._preempted = [], []
+        return step
+
+    def finish(self, request: Any) -> Admission | None:
+        _, keys = self._requests.pop(request.request_id, (None, None))
+        if keys is not None:
+            keys.finish()
+        admission = self._admissions.pop(request.request_id, None)
+        if admission is not None and not admission.is_allocated:
+            self._settle(admission)
+        return admission
+
+    def _admit(self, request: Any, local_tokens: int) -> Admission:
+        request_id = request.request_id
+        if request_id not in self._requests:
+            self._requests[request_id] = request, self.adapter.track(request)
+        reads = self._requests[request_id][1].start(local_tokens).reads
+        reads = tuple(keys for keys in reads if len(keys))
+        admission = self._admissions.get(request_id)
+        if admission is not None:
+            if admission.has_loaded and admission.preemptions == request.num_preemptions:
+                # vLLM asks again because the load failed. Another hit would fail the same way.
+                reads = ()
+            elif not admission.is_allocated:
+                if not admission.reads or _scopes(reads) == _scopes(admission.reads):
+                    admission.local_tokens = local_tokens
+                    return admission
+                self._settle(admission)  # the weights changed while the request waited
+            self._preempted.append(admission)
+        admission = Admission(request_id, request.num_preemptions, reads, local_tokens=local_tokens)
+        self._admissions[request_id] = admission
+        return admission
+
+    def _settle(self, admission: Admission, load: Transfer | None = None) -> None:
+        """A load unlocks the chunks that it reads. All others are unlocked here."""
+        for keys in admission.reads:
+            hit, is_loaded = admission.hits.get(keys.schema), load is not None and load.keys is keys
+            unlock = self._floor(admission.local_tokens) if is_loaded else hit
+            self._lookups.settle(admission.session(keys), keys, unlock, is_loaded)
+        admission.reads = ()
+
+    def _follow_blocks(self, output: Any) -> Iterator[tuple[str, int]]:
+        for new in output.scheduled_new_reqs:
+            if admission := self._admissions.get(new.req_id):
+                admission.blocks = list(new.block_ids[0])
+                yield new.req_id, new.num_computed_tokens
+        cached = output.scheduled_cached_reqs
+        # Later releases list a resumed request with the new ones.
+        resumed = getattr(cached, "resumed_req_ids", ())
+        for request_id, added, computed in zip(
+            cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True
+        ):
+            if admission := self._admissions.get(request_id):
+                if request_id in resumed:
+                    admission.blocks = []
+                admission.blocks += added[0] if added else ()
+                yield request_id, computed
+
+    def _stores(self, request_id: str, computed: int) -> list[Transfer]:
+        (request, keys), admission = self._requests[request_id], self._admissions[request_id]
+        policy, prompt = self._policy, request.num_prompt_tokens
+        # Draft KV is final only once the tokens that it looks ahead to are computed.
+        ready = min(computed, request.num_tokens) - self._config.lookahead
+        if not policy.stores_decode:
+            ready = min(ready, prompt)
+        if not (self._config.partial_chunks and ready == prompt):
+            ready = self._floor(ready)
+        if ready <= admission.offered or not policy.stores:
+            return []
+        admission.offered, options = ready, lmcache_options(request)
+        limit, most = policy.priority_limit, options.get("lmcache.max_offload_tokens")
+        if options.get("lmcache.skip_save") or (limit is not None and request.priority > limit):
+            return []
+        if isinstance(most, int) and most < ready:
+            ready = self._floor(most)
+        stores = []
+        for chain in keys.plan().writes:
+            stored = admission.stored.get(chain.schema, 0)
+            end = max((end for _, end in chain.spans if end <= ready), default=0)
+            if end > stored:
+                stores.append(self._transfer(request, admission, chain, self._floor(stored), end))
+                admission.stored[chain.schema], admission.has_stored = end, True
+        return stores
+
+    def _transfer(
+        self, request: Any, admission: Admission, keys: AnyKeys, start: int, end: int
+    ) -> Transfer:
+        count = -(-end // self._block_size)
+        # vLLM may take less of a hit than a whole chunk; the rest of that chunk goes nowhere.
+        blocks = admission.blocks[:count] + [_NULL_BLOCK] * (count - len(admission.blocks))
+        session, options = admission.session(keys), lmcache_options(request)
+        return Transfer(request.request_id, session, keys, start, end, blocks, options)
+
+    def _floor(self, tokens: int) -> int:
+        return max(tokens - tokens % self._config.chunk_size, 0)
+
+
+def _scopes(chains: tuple[AnyKeys, ...]) -> list[object]:
+    return [(keys.scope, keys[0]) for keys in chains]

@@ -1,0 +1,169 @@
+"""A token database for `LMCacheEngine` that names chunks by keys made elsewhere.
+
+LMCache hands a database tokens and little else, and its layerwise calls drop `request_configs`.
+So the keys ride on the token list itself. Only the lookup socket has no tokens; there they ride in
+`request_configs`.
+"""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+from lmcache.inprocess.v1.token_database import TokenDatabase
+from lmcache.utils import CacheEngineKey
+
+from keyengine.dtypes import canonical_dtype
+from keyengine.engine import KeyEngine
+from keyengine.errors import ConfigError, IdentityError, RequestError
+from keyengine.key import Keys
+from keyengine.request import TAG_PREFIX, Request
+from keyengine.schema.legacy import LegacyKeys
+from keyengine.schema.targets import model_name
+
+_LOOKUP_FIELD = "keyengine.chain"
+
+
+class Chain(NamedTuple):
+    """A request's keys in LMCache's terms, less the rank and dtype that each worker adds."""
+
+    model: str
+    hashes: list[Any]
+    spans: list[tuple[int, int]]
+    tags: dict[str, str]
+
+    @classmethod
+    def of(cls, keys: Keys | LegacyKeys) -> Self:
+        if isinstance(keys, Keys):
+            hashes = [int.from_bytes(key.digest) for key in keys]
+            return cls(model_name(keys.scope, mp=False), hashes, keys.spans, {})
+        if keys.scope.is_mp:
+            raise ConfigError("these legacy keys are an MP server's; set legacy.path = 'inprocess'")
+        pairs = [tag.partition("%") for tag in keys.scope.suffix.split("@")[1:]]
+        tags = {TAG_PREFIX + name: value for name, _, value in pairs}
+        return cls(keys.scope.model, keys.hashes, keys.spans, tags)
+
+    def for_lookup_socket(self) -> dict[str, str]:
+        """As `request_configs`. The socket's own hash field holds only 64 bits."""
+        return {_LOOKUP_FIELD: json.dumps(self)}
+
+
+class KeyedTokens(list[int]):
+    """Tokens with their keys. Pass them to `LMCacheEngine` wherever it takes tokens.
+
+    A slice from the start keeps the keys of the chunks that it holds in full.
+    """
+
+    def __init__(self, tokens: Iterable[int], keys: Keys | LegacyKeys | Chain) -> None:
+        super().__init__(tokens)
+        self.chain = keys if isinstance(keys, Chain) else Chain.of(keys)
+
+    def __getitem__(self, index: Any) -> Any:
+        part = super().__getitem__(index)
+        if not isinstance(index, slice):
+            return part
+        start, _, step = index.indices(len(self))
+        return KeyedTokens(part, self.chain) if (start, step) == (0, 1) else part
+
+    def copy(self) -> "KeyedTokens":
+        return KeyedTokens(self, self.chain)
+
+
+class ChainDatabase(TokenDatabase):
+    """Hashes nothing, and so refuses whatever comes without keys."""
+
+    def __init__(self, config: Any, metadata: Any) -> None:
+        # The base constructor is not run: it would reseed vLLM's own block hashes.
+        self.config, self.metadata, self.chunk_size = config, metadata, config.chunk_size
+        self.save_only_first_rank = shares_one_copy(config, metadata)
+
+    def process_tokens(
+        self,
+        tokens: Any = None,
+        hashes: list[int] | None = None,
+        offsets: list[int] | None = None,
+        mask: Any = None,
+        make_key: bool = True,
+        request_configs: Mapping[str, Any] | None = None,
+    ) -> Iterator[tuple[int, int, Any]]:
+        options = dict(request_configs or {})
+        if isinstance(tokens, KeyedTokens):
+            chain, count = tokens.chain, len(tokens)
+        elif tokens is None and _LOOKUP_FIELD in options:
+            chain, count = Chain(*json.loads(options.pop(_LOOKUP_FIELD))), sum(offsets or ())
+        else:
+            chain, count = self._key_plain_tokens(tokens, options), len(tokens)
+        hidden = 0 if mask is None else int(mask.numel() - mask.sum())
+        if hidden % self.chunk_size:
+            raise RequestError(
+                f"the mask hides {hidden} tokens; hide whole chunks of {self.chunk_size}"
+            )
+        # LMCache would print tags into the name. A schema 2 digest already holds them.
+        options = {k: v for k, v in options.items() if not k.startswith(TAG_PREFIX)} | chain.tags
+        metadata = self.metadata
+        ranks = 1 if self.save_only_first_rank else metadata.world_size, metadata.worker_id
+        for key, (start, end) in zip(chain.hashes, chain.spans, strict=True):
+            if end > count:
+                return
+            if start >= hidden:
+                if make_key:
+                    key = CacheEngineKey(chain.model, *ranks, key, metadata.kv_dtype, options)
+                yield start, end, key
+
+    def _key_plain_tokens(self, tokens: Any, request_configs: dict[str, Any]) -> Chain:
+        raise IdentityError(
+            "LMCache was given hashes or tokens without their identity; pass KeyedTokens",
+            reason="unkeyed_tokens",
+        )
+
+
+class KeyEngineTokenDatabase(ChainDatabase):
+    """Give it to `LMCacheEngine`, with the engine's own `config` and `metadata`.
+
+    `KeyedTokens` are stored under their keys. Plain tokens count as a request with no identity but
+    the tags in `request_configs`.
+    """
+
+    def __init__(self, engine: KeyEngine, config: Any, metadata: Any) -> None:
+        refuse_blending(config)
+        super().__init__(config, metadata)
+        self._engine, ours = engine, engine.config
+        needed = settings_of(config, metadata) | {"separator": None}
+        needed["kv_dtype"] = canonical_dtype(needed["kv_dtype"])
+        for name, value in needed.items():
+            if getattr(ours, name) != value:
+                raise ConfigError(
+                    f"the keyengine config has {name} = {getattr(ours, name)!r}, but this LMCache "
+                    f"engine needs {value!r}; change one of them"
+                )
+
+    def _key_plain_tokens(self, tokens: Any, request_configs: dict[str, Any]) -> Chain:
+        if tokens is None:
+            return super()._key_plain_tokens(tokens, request_configs)
+        plan = self._engine.plan(Request(tokens, request_configs=request_configs))
+        return Chain.of(plan.writes[0]) if plan.writes else Chain("", [], [], {})
+
+
+def settings_of(config: Any, metadata: Any) -> dict[str, Any]:
+    """The keyengine settings under which `stored_names` are the names that this engine writes."""
+    return {
+        "target": "lmcache-inprocess",
+        "chunk_size": config.chunk_size,
+        "partial_chunks": bool(config.save_unfull_chunk),
+        "kv_dtype": str(metadata.kv_dtype),
+        "world_size": metadata.world_size,
+        "mla": shares_one_copy(config, metadata),
+        "layers": metadata.kv_shape[0] if config.use_layerwise else None,
+    }
+
+
+def shares_one_copy(config: Any, metadata: Any) -> bool:
+    return bool(metadata.use_mla and config.get_extra_config_value("save_only_first_rank", True))
+
+
+def refuse_blending(config: Any) -> None:
+    if config.enable_blending:
+        raise ConfigError(
+            "LMCache's enable_blending is not supported: its blender stores and loads by tokens "
+            "alone; turn it off",
+            reason="lmcache_mode",
+        )

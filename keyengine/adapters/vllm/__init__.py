@@ -1,0 +1,7 @@
+"""vLLM's requests and configuration, in keyengine's terms. Importing this does not import vLLM."""
+
+from keyengine.adapters.vllm.adapter import RequestKeys, VLLMAdapter
+from keyengine.adapters.vllm.namespace import to_config
+from keyengine.adapters.vllm.requests import to_request
+
+__all__ = ["RequestKeys", "VLLMAdapter", "to_config", "to_request"]
