@@ -1,8 +1,9 @@
 import logging
 import re
+import resource
 import signal
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import click
 from prometheus_client import start_http_server
@@ -91,6 +92,7 @@ def serve(
     pair, allowed = None if key is None else curve.read_pair(key), curve.read_allowed(allow_client)
     if allow_client and not allowed:
         raise ConfigError("--allow-client names no *.key file; `keyengine keygen` makes one")
+    _allow_many_connections()
     with ExitStack() as stack:
         store = stack.enter_context(options.store_at(store_url, timeout=store_timeout))
         if threads is None:
@@ -120,6 +122,13 @@ def serve(
         )
         server.run()
     warn("stopped")
+
+
+def _allow_many_connections() -> None:
+    # ZMQ aborts the process if it runs out of descriptors while accepting on an ipc socket.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _serve_metrics(metrics: Metrics, host: str, port: int) -> None:

@@ -1,5 +1,6 @@
 """One attempt to reach a server. It carries one call at a time, and is never repaired."""
 
+import itertools
 from collections.abc import Sequence
 
 import zmq
@@ -10,6 +11,7 @@ from keyengine.wire.frames import has_message, receive_frames, send_frames
 
 _DENIALS = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _LOSSES = zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+_serial = itertools.count()
 
 
 class ConnectionLost(Exception):
@@ -33,7 +35,9 @@ class Connection:
         if curve is not None:
             (socket.curve_publickey, socket.curve_secretkey), socket.curve_serverkey = curve
         try:
-            self._monitor = socket.get_monitor_socket(_DENIALS | _LOSSES)
+            self._monitor = socket.get_monitor_socket(
+                _DENIALS | _LOSSES, f"inproc://{next(_serial)}"
+            )
         except zmq.ZMQError:
             socket.close()
             raise

@@ -4,23 +4,22 @@ A connection is used again only after it has answered, so a late reply has nowhe
 operation only reads, so a call whose connection is lost is sent again.
 """
 
-import os
 import threading
 import time
+import weakref
 from collections import Counter
 from collections.abc import Generator
 from typing import TypeAlias
-
-import zmq
 
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError, quote
 from keyengine.wire import messages
 from keyengine.wire.calls import Answer, Caller, Outgoing
-from keyengine.wire.connection import Connection, ConnectionLost
+from keyengine.wire.connection import ConnectionLost
 from keyengine.wire.curve import KeyFile, read_pair, read_public
 from keyengine.wire.endpoints import check_endpoint, default_endpoint
 from keyengine.wire.errors import UnavailableError
+from keyengine.wire.pool import Pool
 
 # Resume when one of these descriptors is readable, or after this many seconds.
 Wait: TypeAlias = tuple[tuple[int, ...], float]
@@ -52,15 +51,17 @@ class Exchanger:
             has_curve=key is not None,
             insecure=insecure,
         )
-        self._curve = None
+        curve = None
         if key is not None and server_key is not None:
-            self._curve = read_pair(key), read_public(server_key)
+            curve = read_pair(key), read_public(server_key)
         self._caller = Caller(engine)
         self._timeout = _checked_timeout(timeout)
         self._outage_is_miss = outage_is_miss
         self._outages: Counter[str] = Counter()
-        self._is_closed = False
-        self._adopt_process()
+        self._lock = threading.Lock()
+        self._pool = Pool(self.endpoint, curve)
+        # Left to the collector, the context could go before its sockets, and wait for them forever.
+        self._close_pool = weakref.finalize(self, self._pool.close)
 
     @property
     def outages(self) -> dict[str, int]:
@@ -70,20 +71,7 @@ class Exchanger:
 
     def close(self) -> None:
         """Release the connections. Calls in flight still get their answers."""
-        if self._process != os.getpid():
-            self._adopt_process()
-        with self._lock:
-            self._is_closed = True
-            while self._idle:
-                self._idle.pop().close()
-            self._end_context_if_unused()
-
-    def _adopt_process(self) -> None:
-        # ZMQ's threads do not survive a fork, so a child starts afresh.
-        self._process, self._lock = os.getpid(), threading.Lock()
-        self._context: zmq.Context[zmq.Socket[bytes]] | None = None
-        self._idle: list[Connection] = []
-        self._in_use = 0
+        self._close_pool()
 
     def _deadline(self, timeout: float | None) -> float:
         return time.monotonic() + (self._timeout if timeout is None else _checked_timeout(timeout))
@@ -105,7 +93,7 @@ class Exchanger:
     def _deliver(self, call: Outgoing[Answer], deadline: float) -> Generator[Wait, None, Answer]:
         late = UnavailableError(f"no answer from {self.endpoint} by the deadline", reason="timeout")
         while time.monotonic() < deadline:
-            connection, is_settled = self._take(), False
+            connection, is_settled = self._pool.take(), False
             try:
                 connection.send(call.frames)
                 while True:
@@ -122,45 +110,12 @@ class Exchanger:
             except ConnectionLost as lost:
                 late = UnavailableError(f"no answer from {self.endpoint}: {lost}")
             finally:
-                self._give_back(connection, is_settled)
+                self._pool.give_back(connection, is_reusable=is_settled)
             if not connection.has_answered:
                 if self._outage_is_miss and call.miss is not None:
                     break  # a miss now is worth more than a hit after the server has restarted
                 yield (), min(_RECONNECT_SECONDS, max(deadline - time.monotonic(), 0))
         raise late
-
-    def _take(self) -> Connection:
-        if self._process != os.getpid():
-            self._adopt_process()
-        with self._lock:
-            if self._is_closed:
-                raise ConfigError("the client is closed; make a new one", reason="closed")
-            try:
-                if self._context is None:
-                    self._context = zmq.Context()
-                connection = (
-                    self._idle.pop()
-                    if self._idle
-                    else Connection(self._context, self.endpoint, self._curve)
-                )
-            except zmq.ZMQError as error:
-                raise UnavailableError(f"cannot open a socket: {error.strerror}") from None
-            self._in_use += 1
-            return connection
-
-    def _give_back(self, connection: Connection, is_settled: bool) -> None:
-        with self._lock:
-            self._in_use -= 1
-            if is_settled and not self._is_closed:
-                self._idle.append(connection)
-            else:
-                connection.close()
-                self._end_context_if_unused()
-
-    def _end_context_if_unused(self) -> None:
-        if self._is_closed and not self._in_use and self._context is not None:
-            self._context.term()
-            self._context = None
 
 
 def _checked_timeout(seconds: float) -> float:

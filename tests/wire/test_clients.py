@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import subprocess
+import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -158,6 +160,22 @@ def test_wrong_arguments_are_refused(connect, engine, short_path):
         pass
     with pytest.raises(ConfigError, match="closed"):
         closed.hello()
+
+
+def test_a_client_that_is_never_closed_hangs_neither_a_collection_nor_the_exit(serve):
+    service = serve()
+    program = f"""if True:
+        import gc
+        from keyengine import KeyEngine
+        from keyengine.wire import Client
+        for _ in range(100):
+            client = Client(KeyEngine({str(service.config)!r}), {service.endpoint!r}, timeout=30)
+            client.cycle = client
+            client.hello()
+            gc.collect()
+    """
+    done = subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_a_forked_child_can_use_its_parents_client(serve, engine, store):

@@ -1,12 +1,14 @@
 """The server as a real process, under clients and stores that misbehave."""
 
 import os
+import resource
 import shutil
 import signal
 import socket
+import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import zmq
@@ -17,6 +19,8 @@ from keyengine import LimitError, Request
 from keyengine.stores import Hit, open_store
 from keyengine.wire import Client, UnavailableError
 from keyengine.wire.calls import Caller
+from keyengine.wire.handler import Handler
+from keyengine.wire.workers import Job, Workers
 from support import RedisServer, free_port, run_cli, wait_until
 
 PLAIN = Request(PROMPT)
@@ -178,6 +182,35 @@ def test_the_queue_is_capped_in_bytes_too(serve, engine, own_redis):
         for _ in range(5):
             dealer.send_multipart(frames)
         assert unpack(dealer.recv_multipart()[1])["reason"] == "busy"
+
+
+def test_the_queue_is_capped_over_all_clients_and_in_age(engine, store):
+    handler, finished = Handler(engine, store), threading.Semaphore(0)
+    workers = Workers(handler, 1, finished.release)
+    fresh = handler.read(Caller(engine).lookup(PLAIN).frames)
+    stale = fresh._replace(started=fresh.started - 6)
+    taken = [workers.submit(Job([b"%d" % peer], stale, 1)) for peer in range(513)]
+    assert taken == [True] * 512 + [False]
+    assert all(finished.acquire(timeout=30) for _ in range(512))
+    assert [unpack(frames[-1])["reason"] for frames in workers.replies()] == ["busy"] * 512
+    assert workers.submit(Job([b"again"], fresh, 1))
+    workers.stop()
+
+
+def test_more_connections_than_the_usual_limit_of_open_files(serve, engine):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))
+    try:
+        service = serve()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    with ExitStack() as stack:
+        for _ in range(200):
+            idle = stack.enter_context(socket.socket(socket.AF_UNIX))
+            idle.connect(service.endpoint.removeprefix("ipc://"))
+        with Client(engine, service.endpoint, timeout=5) as client:
+            assert client.lookup(PLAIN) == Hit()
+    service.stop()
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
