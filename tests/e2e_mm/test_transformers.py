@@ -281,10 +281,10 @@ def test_the_demo_shows_the_wrong_answer_and_the_right_one():
 @pytest.fixture(scope="module")
 def adapted(tmp_path_factory):
     base, folder = load(LLM), tmp_path_factory.mktemp("adapters")
-    for seed, name in enumerate("ab"):
+    for seed, name in enumerate(["sql", "poems"]):
         save_adapter(base, folder / name, seed)
-    model = peft.PeftModel.from_pretrained(base, folder / "a", adapter_name="a")
-    model.load_adapter(folder / "b", adapter_name="b")
+    model = peft.PeftModel.from_pretrained(base, folder / "sql", adapter_name="sql")
+    model.load_adapter(folder / "poems", adapter_name="poems")
     model.folder = folder
     return model.eval()
 
@@ -299,7 +299,7 @@ def question():
 def test_two_adapters_and_the_base_model_do_not_share(adapted, question, store):
     cache, hits = cache_of(adapted, store), []
     for _ in range(2):
-        for name in "ab":
+        for name in ("sql", "poems"):
             adapted.set_adapter(name)
             hits.append(checked(cache, adapted, question))
             assert to_request(question, adapted).lora.digest == adapter_digest(
@@ -312,9 +312,9 @@ def test_two_adapters_and_the_base_model_do_not_share(adapted, question, store):
 
 def test_with_identity_off_the_detector_fires_for_an_adapter(adapted, question, store):
     cache = cache_of(adapted, store, blind=True)
-    adapted.set_adapter("a")
+    adapted.set_adapter("sql")
     checked(cache, adapted, question)
-    adapted.set_adapter("b")
+    adapted.set_adapter("poems")
     result = cache.generate(question, **WITH_LOGITS)
     assert result.hit_tokens == whole(question)
     assert drift(result.output, adapted.generate(**question, **WITH_LOGITS)) > 100 * TOLERANCE

@@ -203,18 +203,18 @@ def test_models_and_settings_that_cannot_resume_are_refused_at_once(model, store
 
 @pytest.fixture
 def adapted(model, tmp_path):
-    for seed, name in enumerate("ab"):
+    for seed, name in enumerate(["sql", "poems"]):
         save_adapter(model, tmp_path / name, seed)
-    adapted = peft.PeftModel.from_pretrained(model, tmp_path / "a", adapter_name="a")
-    adapted.load_adapter(tmp_path / "b", adapter_name="b")
+    adapted = peft.PeftModel.from_pretrained(model, tmp_path / "sql", adapter_name="sql")
+    adapted.load_adapter(tmp_path / "poems", adapter_name="poems")
     return adapted.eval()
 
 
 def test_an_adapter_has_the_digest_of_its_folder(adapted, tmp_path):
-    assert to_request(PROMPT, adapted).lora == LoRA("a", adapter_digest(tmp_path / "a"))
+    assert to_request(PROMPT, adapted).lora == LoRA("sql", adapter_digest(tmp_path / "sql"))
     built_in = tiny_llm()
-    built_in.load_adapter(str(tmp_path / "b"))
-    assert to_request(PROMPT, built_in).lora.digest == adapter_digest(tmp_path / "b")
+    built_in.load_adapter(str(tmp_path / "poems"))
+    assert to_request(PROMPT, built_in).lora.digest == adapter_digest(tmp_path / "poems")
     built_in.disable_adapters()
     assert to_request(PROMPT, built_in).lora is None
 
@@ -222,8 +222,8 @@ def test_an_adapter_has_the_digest_of_its_folder(adapted, tmp_path):
 def test_an_adapter_hits_under_another_name_and_path(adapted, store, tmp_path):
     cache = cache_of(adapted, store)
     checked(cache, adapted, PROMPT)
-    adapted.load_adapter(shutil.copytree(tmp_path / "a", tmp_path / "moved"), adapter_name="c")
-    adapted.set_adapter("c")
+    adapted.load_adapter(shutil.copytree(tmp_path / "sql", tmp_path / "moved"), adapter_name="copy")
+    adapted.set_adapter("copy")
     assert checked(cache, adapted.eval(), PROMPT) == 24
 
 
@@ -239,9 +239,9 @@ def test_an_adapter_that_changes_in_memory_misses(adapted, store, tmp_path):
     assert hits(cache, adapted) == [0, 24]
     with peft.helpers.rescale_adapter_scale(adapted, 0.5):
         assert hits(cache, adapted) == [0, 24]
-    peft.set_peft_model_state_dict(adapted, peft.load_peft_weights(str(tmp_path / "b")), "a")
+    peft.set_peft_model_state_dict(adapted, peft.load_peft_weights(str(tmp_path / "poems")), "sql")
     assert hits(cache, adapted) == [0, 24]
-    adapted.base_model.set_adapter(["a", "b"])
+    adapted.base_model.set_adapter(["sql", "poems"])
     assert hits(cache, adapted.eval()) == [0, 24]
 
 
@@ -258,7 +258,7 @@ def test_a_merged_adapter_is_not_served_the_base_models_kv(adapted, store):
 
 def test_an_activated_adapter_shares_what_comes_before_it(model, store, tmp_path):
     checked(cache_of(model, store), model, PROMPT)
-    folder = save_adapter(model, tmp_path / "a", 0, alora_invocation_tokens=[21, 22])
+    folder = save_adapter(model, tmp_path / "sql", 0, alora_invocation_tokens=[21, 22])
     adapted = peft.PeftModel.from_pretrained(model, folder).eval()
     assert to_request(PROMPT, adapted).lora.start == 18
     assert to_request(text_inputs(range(3, 22)), adapted).lora is None
@@ -267,7 +267,7 @@ def test_an_activated_adapter_shares_what_comes_before_it(model, store, tmp_path
 
 @pytest.mark.parametrize("settings", [{"use_dora": True}, {"modules_to_save": ["input_layernorm"]}])
 def test_an_adapters_further_weights_are_part_of_it(store, tmp_path, settings):
-    folder = save_adapter(tiny_llm(), tmp_path / "a", 0, **settings)
+    folder = save_adapter(tiny_llm(), tmp_path / "sql", 0, **settings)
     adapted = peft.PeftModel.from_pretrained(tiny_llm(), folder).eval()
     cache = cache_of(adapted, store)
     assert hits(cache, adapted) == [0, 24]
