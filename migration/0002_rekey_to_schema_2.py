@@ -55,10 +55,25 @@ def record(
     ledger.record(old, new, vouched=context.trust_log or (is_clean and may_use_legacy), doubt=doubt)
 
     if request.mm:
-        # The SDK and TensorRT-LLM paths substitute nothing, and releases up to 0.5.4 use 16 bits.
-        bare = engine.legacy_keys(request.replace(mm=()))
-        ledger.distrust(bare, beside=old, doubt="media_unsubstituted")
-        ledger.distrust(engine.legacy_keys(request, 0), beside=old, doubt="media_16_bit")
+        suspect_weaker_keys(context, ledger, request, old)
+
+
+def suspect_weaker_keys(
+    context: Context, ledger: Ledger, request: Request, old: LegacyKeys
+) -> None:
+    """The SDK and TensorRT-LLM paths substitute nothing, and releases up to 0.5.4 use 16 bits.
+
+    A log does not say which path served a request. Only its entry in the store shows that it
+    substituted as configured.
+    """
+    engine = context.engine
+    bare = engine.legacy_keys(request.replace(mm=()))
+    names = old.for_shard(layer=0 if engine.config.layers else None)
+    unchanged = set(bare.hashes)
+    with_media = [at for at, chunk_hash in enumerate(old.hashes) if chunk_hash not in unchanged]
+    firmly = not (with_media and context.store.contains([names[with_media[0]]])[0])
+    ledger.suspect(bare, beside=old, doubt="media_unsubstituted", firmly=firmly)
+    ledger.suspect(engine.legacy_keys(request, 0), beside=old, doubt="media_16_bit", firmly=firmly)
 
 
 def keys_before(engine: KeyEngine, request: Request, old: LegacyKeys, limit: int) -> Keys | None:

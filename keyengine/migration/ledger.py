@@ -27,6 +27,7 @@ from keyengine.stores import Entry, Store
 _FLUSH_AT = 50_000
 _TABLES = """
 CREATE TABLE claims (id PRIMARY KEY, hash, tenant, vouched, flaw) WITHOUT ROWID;
+CREATE TABLE hints (id PRIMARY KEY, flaw) WITHOUT ROWID;
 CREATE TABLE links (parent, child, PRIMARY KEY (parent, child)) WITHOUT ROWID;
 """
 _CLAIM = """
@@ -67,6 +68,7 @@ class Ledger:
         self._database = scratch_database(cache_megabytes=128)
         self._database.executescript(_TABLES)
         self._claims: list[tuple[Any, ...]] = []
+        self._hints: dict[bytes, str] = {}
         self._links: set[tuple[bytes, bytes]] = set()
         self._scopes: dict[tuple[Any, ...], Scope] = {}
         self._log_end: float | None = None
@@ -100,14 +102,18 @@ class Ledger:
         if len(self._claims) >= _FLUSH_AT:
             self._flush()
 
-    def distrust(self, old: LegacyKeys, *, beside: LegacyKeys, doubt: str) -> None:
-        """Give no name to the entries of `old` that are not also in `beside`."""
-        trusted = {entry_id for _, entry_id in self._ids(beside)}
-        self._claims += [
-            (entry_id, None, None, False, doubt)
-            for _, entry_id in self._ids(old)
-            if entry_id not in trusted
-        ]
+    def suspect(self, old: LegacyKeys, *, beside: LegacyKeys, doubt: str, firmly: bool) -> None:
+        """A request that is recorded under `beside` may have addressed `old` in its place.
+
+        The entries that only `old` names get no name, for the reason `doubt`. Unless the suspicion
+        is held `firmly`, another request's record overrules it.
+        """
+        recorded = {entry_id for _, entry_id in self._ids(beside)}
+        others = [entry_id for _, entry_id in self._ids(old) if entry_id not in recorded]
+        if firmly:
+            self._claims += [(entry_id, None, None, False, doubt) for entry_id in others]
+        else:
+            self._hints.update(dict.fromkeys(others, doubt))
 
     def _distrust_lookalikes(self, old: LegacyKeys) -> None:
         # In a file name, "/" becomes "-SEP-" or "-", so two tags or salts can meet in one file.
@@ -128,7 +134,8 @@ class Ledger:
         # In key order, each page of the index is visited once.
         self._database.executemany(_CLAIM, sorted(self._claims, key=lambda claim: claim[0]))
         self._database.executemany("INSERT OR IGNORE INTO links VALUES (?, ?)", sorted(self._links))
-        self._claims, self._links = [], set()
+        self._database.executemany("INSERT OR IGNORE INTO hints VALUES (?, ?)", self._hints.items())
+        self._claims, self._links, self._hints = [], set(), {}
 
     def judge(self, entries: Sequence[tuple[Entry, StoredName]]) -> list[Verdict]:
         if not self._is_settled:
@@ -143,6 +150,9 @@ class Ledger:
         ]
         rows = select_in(self._database, "SELECT * FROM claims WHERE id", list(filter(None, ids)))
         claims = {entry_id: claim for entry_id, *claim in rows}
+        unclaimed = [entry_id for entry_id in ids if entry_id and entry_id not in claims]
+        for entry_id, flaw in select_in(self._database, "SELECT * FROM hints WHERE id", unclaimed):
+            claims[entry_id] = [None, None, False, flaw]
         self._any_judged |= bool(entries)
         self._any_matched |= bool(claims)
         return [

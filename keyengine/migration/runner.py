@@ -127,7 +127,7 @@ class Migration:
         check_lock: Callable[[], None] | None,
     ) -> Report:
         report = Report(applied=check_lock is not None, scripts=[s.name for s in self._scripts])
-        context = Context(self._engine, trust_log, log, lora_digests, report)
+        context = Context(self._engine, self._store, trust_log, log, lora_digests, report)
         with scratch_errors(), ExitStack() as cleanup:
             # Every script has its say before the first write, so a bad log changes nothing.
             judges = []

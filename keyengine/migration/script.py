@@ -41,6 +41,7 @@ class Judge(Protocol):
 @dataclass
 class Context:
     engine: KeyEngine
+    store: Store  # to read from; only the runner writes
     trust_log: bool
     _log: Iterable[LogEntry]
     _lora_digests: Mapping[str, str]

@@ -5,7 +5,6 @@ import fcntl
 import os
 import re
 import secrets
-import shutil
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,13 +14,13 @@ from keyengine.errors import StoreError
 from keyengine.schema.lmcache_names import is_mp_name
 from keyengine.schema.targets import StoredName, read_name
 from keyengine.stores.base import CopyOutcome, Entry, Store, check_name
+from keyengine.stores.files import duplicate, version_of
 
 _OWN_FOLDER = ".keyengine"
+_STAGING = f"{_OWN_FOLDER}/staging"
 _FS, LOCAL_DISK = ".data", ".pt"
 _MP_RANK = re.compile(r"\A([^@]+)@0x(?=[0-9a-f]{8}@)")
 _ABSENT = (errno.ENOENT, errno.ENAMETOOLONG)
-_CANNOT_LINK = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS)
-_FICLONE = 0x40049409
 
 
 def file_name(name: str, form: str) -> str:
@@ -41,16 +40,16 @@ def _forms(name: str) -> tuple[str, ...]:
 
 
 def _entry(name: str, form: str, info: os.stat_result) -> Entry:
-    version = f"{info.st_size}:{info.st_mtime_ns}"
-    return Entry(name, form, info.st_size, info.st_mtime, version, info.st_ino)
+    return Entry(name, form, info.st_size, info.st_mtime, version_of(info), info.st_ino)
 
 
-def _recognise(file: str) -> tuple[str, str, StoredName | None]:
+def recognise_file(file: str) -> tuple[str, str, StoredName | None]:
     name, form = file, ""
     if "@" in file:
-        name, form = os.path.splitext(file)
+        name, dot, suffix = file.rpartition(".")
+        form = dot + suffix
         if form == _FS:
-            name = _MP_RANK.sub(r"\1@", name).replace("-SEP-", "/")
+            name = (_MP_RANK.sub(r"\1@", name) if "@0x" in name else name).replace("-SEP-", "/")
         if form not in (_FS, LOCAL_DISK) or file_name(name, form) != file:
             return file, "", None
     known = read_name(name)
@@ -139,7 +138,7 @@ class DirectoryStore(Store):
                 except FileNotFoundError:
                     continue
                 if stat.S_ISREG(info.st_mode):
-                    name, form, known = _recognise(item.name)
+                    name, form, known = recognise_file(item.name)
                     yield _entry(name, form, info), known
                 elif item.name != _OWN_FOLDER:
                     yield Entry(item.name, "", 0), None
@@ -154,26 +153,24 @@ class DirectoryStore(Store):
         return (source.form or _FS) if "@" in name else ""
 
     def copy(self, moves: Sequence[tuple[Entry, str]]) -> list[CopyOutcome]:
-        staging = str(self._own / "staging")
         with self._failing("write to"):
-            return [self._copy(source, name, staging) for source, name in moves]
-
-    def _copy(self, source: Entry, name: str, staging: str) -> CopyOutcome:
-        target = self._root + file_name(name, self.copy_form(source, name))
-        try:
-            # The bytes are held under a private name first, so that a writer who replaces the
-            # source at the last moment is noticed before anything is served.
+            folder = os.open(self._root, os.O_RDONLY)
             try:
-                held = _hold(self._path(source), staging, source.form)
-            except FileNotFoundError:
-                os.stat(self._own)
-                return "gone"
-            if _entry(name, "", held).version != source.version:
-                return "gone"
-            return "copied" if _publish(staging, target) else "exists"
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(staging)
+                return [
+                    duplicate(
+                        folder,
+                        file_name(source.name, source.form),
+                        file_name(name, self.copy_form(source, name)),
+                        version=source.version,
+                        staging=_STAGING,
+                        # The fs backends rename a new file over the old, which leaves a link as it
+                        # was. Local disk writes into the old file.
+                        may_link=source.form != LOCAL_DISK,
+                    )
+                    for source, name in moves
+                ]
+            finally:
+                os.close(folder)
 
     def record_names(self) -> list[str]:
         with self._failing("read"):
@@ -203,45 +200,7 @@ class DirectoryStore(Store):
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
                     raise self._locked_error() from None
-                (self._own / "staging").unlink(missing_ok=True)  # a killed runner's
+                Path(self._root, _STAGING).unlink(missing_ok=True)  # a killed runner's
             yield lambda: None
         finally:
             os.close(descriptor)
-
-
-def _hold(source: str, staging: str, form: str) -> os.stat_result:
-    """Put the source's bytes at `staging`, and return the source's state once they are there."""
-    # The fs backends write a new file and rename it over the old, which leaves a link as it was.
-    # Local disk writes into the old file, so it gets a copy.
-    if form != LOCAL_DISK:
-        try:
-            os.link(source, staging)
-            return os.stat(staging)
-        except OSError as error:
-            if error.errno not in _CANNOT_LINK:
-                raise
-    with open(source, "rb") as original, open(staging, "xb") as duplicate:
-        try:
-            fcntl.ioctl(duplicate, _FICLONE, original.fileno())
-        except OSError:
-            shutil.copyfileobj(original, duplicate)
-        duplicate.flush()
-        os.fsync(duplicate.fileno())
-        info = os.fstat(original.fileno())
-    os.chmod(staging, stat.S_IMODE(info.st_mode))
-    os.utime(staging, ns=(info.st_atime_ns, info.st_mtime_ns))
-    return info
-
-
-def _publish(staging: str, target: str) -> bool:
-    try:
-        os.link(staging, target)  # unlike a rename, it never replaces what a live node wrote
-    except FileExistsError:
-        return False
-    except OSError as error:
-        if error.errno not in _CANNOT_LINK:
-            raise
-        if os.path.exists(target):
-            return False
-        os.rename(staging, target)
-    return True

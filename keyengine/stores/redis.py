@@ -1,10 +1,10 @@
-"""A store in Redis or Valkey, single node or Cluster. Every batch is one pipeline."""
+"""A store in Redis or Valkey, single node or Cluster. A batch of names is one round trip."""
 
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
-from typing import Any
+from itertools import chain, islice
+from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
 import redis
@@ -15,46 +15,55 @@ from redis.retry import Retry
 
 from keyengine.batches import batched
 from keyengine.errors import StoreError
-from keyengine.schema.lmcache_names import is_mp_name
-from keyengine.schema.targets import StoredName, read_name
+from keyengine.schema.targets import StoredName
 from keyengine.stores.base import CopyOutcome, Entry, Store, check_name
+from keyengine.stores.redis_names import RECORDS, recognise_key, usual_form, values_of
 
-_PAIR = "pair"
-_HEADER, _BODY = "metadata", "kv_bytes"
-_RECORDS = "keyengine:records"
 _BATCH = 1000
 _VERSION_BYTES = 64
-_MOST_BYTES_IN_FLIGHT = 64 << 20
+_MOST_BYTES_AT_ONCE = 32 << 20  # bounds our memory, and how long a copy holds up other clients
 _OUTCOMES: tuple[CopyOutcome, ...] = ("gone", "exists", "copied")
 
-# KEYS are ARGV[1] source values, then the target's. The reply indexes _OUTCOMES.
-_COPY_SCRIPT = """
-local sources = tonumber(ARGV[1])
-local targets = #KEYS - sources
-if redis.call('EXISTS', unpack(KEYS, 1, sources)) < sources then return 0 end
-if redis.call('EXISTS', unpack(KEYS, sources + 1)) == targets then return 1 end
-if sources == targets then
-    for i = 1, sources do redis.call('COPY', KEYS[i], KEYS[sources + i], 'REPLACE') end
-else
-    redis.call('SET', KEYS[3], redis.call('GET', KEYS[1]) .. redis.call('GET', KEYS[2]))
-    local left = redis.call('PTTL', KEYS[2])
-    if left > 0 then redis.call('PEXPIRE', KEYS[3], left) end
-end
-return 2
+# redis-py spends several times longer on a command than the server does. So a single node, where
+# one script may touch any keys, gets a whole batch as one command.
+_EACH_SCRIPT = """
+local replies = {}
+for i, key in ipairs(KEYS) do replies[i] = redis.pcall(ARGV[1], key, unpack(ARGV, 2)) end
+return replies
 """
-
-
-def _values(name: str, form: str) -> tuple[str, ...]:
-    return (name + _HEADER, name + _BODY) if form == _PAIR else (name,)
-
-
-def _usual_form(name: str) -> str:
-    """LMCache's Redis connector keeps a pair. Its RESP and Valkey connectors keep one value."""
-    return _PAIR if "@" in name and not is_mp_name(name) else ""
+# ARGV[1] has two digits for each entry: how many of KEYS are its old values, and its new ones.
+# The replies index _OUTCOMES.
+_COPY_SCRIPT = """
+local function copy(old, olds, new, news)
+    if redis.call('EXISTS', unpack(KEYS, old, new - 1)) < olds then return 0 end
+    if redis.call('EXISTS', unpack(KEYS, new, new + news - 1)) == news then return 1 end
+    if olds == news then
+        for i = 0, olds - 1 do redis.call('COPY', KEYS[old + i], KEYS[new + i], 'REPLACE') end
+    else
+        local header, body = redis.call('GET', KEYS[old]), redis.call('GET', KEYS[old + 1])
+        redis.call('SET', KEYS[new], header .. body)
+        local left = redis.call('PTTL', KEYS[old + 1])
+        if left > 0 then redis.call('PEXPIRE', KEYS[new], left) end
+    end
+    return 2
+end
+local replies, at = {}, 1
+for olds, news in string.gmatch(ARGV[1], '(%d)(%d)') do
+    replies[#replies + 1] = copy(at, tonumber(olds), at + olds, tonumber(news))
+    at = at + olds + news
+end
+return replies
+"""
+_Job: TypeAlias = tuple[tuple[str, ...], tuple[str, ...]]  # an entry's old values, and its new
 
 
 def _text(key: bytes) -> str:
     return key.decode(errors="surrogateescape")
+
+
+def _raw(key: str) -> bytes:
+    """The cluster client finds a key's slot with an encoder that ignores `encoding_errors`."""
+    return key.encode(errors="surrogateescape")
 
 
 class RedisStore(Store):
@@ -93,10 +102,23 @@ class RedisStore(Store):
         replies: list[Any] = pipeline.execute(raise_on_error=strict)
         return iter(replies)
 
+    def _each(self, command: str, keys: Iterable[str], *arguments: int) -> Iterator[Any]:
+        """Run a read on each key. A key of another type than a string gives None."""
+        for batch in batched(keys, 2 * _BATCH):
+            replies = (
+                self._run(((command, _raw(key), *arguments) for key in batch), strict=False)
+                if self._is_cluster
+                else self._client.eval(_EACH_SCRIPT, len(batch), *batch, command, *arguments)
+            )
+            for reply in replies:
+                if isinstance(reply, Exception) and "WRONGTYPE" not in str(reply):
+                    raise reply
+                yield None if isinstance(reply, Exception) else reply
+
     def _in_any_form(
         self, names: Sequence[str], ask: Callable[[Sequence[str], Sequence[str]], list[Any]]
     ) -> list[Any]:
-        forms = list(map(_usual_form, names))
+        forms = list(map(usual_form, names))
         found = ask(names, forms)
         again = [index for index, form in enumerate(forms) if form and not found[index]]
         for index, answer in zip(
@@ -110,8 +132,8 @@ class RedisStore(Store):
             return self._in_any_form(names, self._contains)
 
     def _contains(self, names: Sequence[str], forms: Sequence[str]) -> list[bool]:
-        groups = list(map(_values, names, forms))
-        replies = self._run(("EXISTS", key) for group in groups for key in group)
+        groups = list(map(values_of, names, forms))
+        replies = self._each("EXISTS", chain(*groups))
         return [sum(islice(replies, len(group))) == len(group) for group in groups]
 
     def find(self, names: Sequence[str], forms: Sequence[str] | None = None) -> list[Entry | None]:
@@ -121,17 +143,14 @@ class RedisStore(Store):
             )
 
     def _find(self, names: Sequence[str], forms: Sequence[str]) -> list[Entry | None]:
-        groups = list(map(_values, names, forms))
-        lengths = self._run(("STRLEN", key) for group in groups for key in group)
+        groups = list(map(values_of, names, forms))
+        lengths = self._each("STRLEN", chain(*groups))
         sizes = [list(islice(lengths, len(group))) for group in groups]
         # An empty value and a missing one have the same length; neither holds KV.
         whole = [index for index, parts in enumerate(sizes) if all(parts)]
         # Redis keeps no time of writing, so an entry's last bytes stand for its version.
-        tails = self._run(
-            ("GETRANGE", key, -_VERSION_BYTES, -1)
-            for index in whole
-            for key in _holding_tail(groups[index], sizes[index])
-        )
+        ends = (_holding_tail(groups[index], sizes[index]) for index in whole)
+        tails = self._each("GETRANGE", chain(*ends), -_VERSION_BYTES, -1)
         found: list[Entry | None] = [None] * len(names)
         for index in whole:
             tail = b"".join(islice(tails, len(_holding_tail(groups[index], sizes[index]))))
@@ -142,7 +161,7 @@ class RedisStore(Store):
 
     def read(self, entry: Entry) -> bytes | None:
         with self._failing("read"):
-            parts = list(self._run(("GET", key) for key in _values(entry.name, entry.form)))
+            parts = list(self._run(("GET", key) for key in values_of(entry.name, entry.form)))
         return None if None in parts else b"".join(parts)
 
     def put(self, name: str, payload: bytes) -> None:
@@ -153,15 +172,12 @@ class RedisStore(Store):
     def scan(self) -> Iterator[tuple[Entry, StoredName | None]]:
         with self._failing("list"):
             for keys in batched(map(_text, self._client.scan_iter(count=_BATCH)), _BATCH):
-                found = [each for each in map(_recognise, keys) if each is not None]
-                groups = [_values(name, form) for name, form, _ in found]
-                lengths = self._run((("STRLEN", key) for g in groups for key in g), strict=False)
+                found = [each for each in map(recognise_key, keys) if each is not None]
+                groups = [values_of(name, form) for name, form, _ in found]
+                lengths = self._each("STRLEN", chain(*groups))
                 for (name, form, known), group in zip(found, groups, strict=True):
                     sizes = list(islice(lengths, len(group)))
-                    for size in sizes:
-                        if isinstance(size, Exception) and "WRONGTYPE" not in str(size):
-                            raise size
-                    if all(isinstance(size, int) for size in sizes):
+                    if None not in sizes:
                         yield Entry(name, form, sum(sizes)), known
                     else:
                         yield Entry(name, form, 0), None
@@ -170,30 +186,31 @@ class RedisStore(Store):
         with self._failing("delete from"):
             for batch in batched(entries, _BATCH):
                 self._run(
-                    ("UNLINK", key) for each in batch for key in _values(each.name, each.form)
+                    ("UNLINK", key) for each in batch for key in values_of(each.name, each.form)
                 )
 
     def copy_form(self, source: Entry, name: str) -> str:
-        return source.form and _usual_form(name)
+        return source.form and usual_form(name)
 
     def copy(self, moves: Sequence[tuple[Entry, str]]) -> list[CopyOutcome]:
         jobs = [
-            (_values(source.name, source.form), _values(name, self.copy_form(source, name)))
+            (values_of(source.name, source.form), values_of(name, self.copy_form(source, name)))
             for source, name in moves
         ]
+        largest = max((source.size for source, _ in moves), default=0)
+        size = max(_MOST_BYTES_AT_ONCE // (largest + 1), 1)
+        copy = self._relay if self._is_cluster else self._copy_in_server
         with self._failing("write to"):
-            if not self._is_cluster:
-                script = self._client.script_load(_COPY_SCRIPT)
-                replies = self._run(
-                    ("EVALSHA", script, len(old + new), *old, *new, len(old)) for old, new in jobs
-                )
-                return [_OUTCOMES[reply] for reply in replies]
-            # The two names lie in different slots, which no server-side command can span.
-            largest = max((source.size for source, _ in moves), default=0)
-            size = max(_MOST_BYTES_IN_FLIGHT // (largest + 1), 1)
-            return [outcome for batch in batched(jobs, size) for outcome in self._relay(batch)]
+            return [outcome for batch in batched(jobs, size) for outcome in copy(batch)]
 
-    def _relay(self, jobs: list[tuple[tuple[str, ...], tuple[str, ...]]]) -> list[CopyOutcome]:
+    def _copy_in_server(self, jobs: list[_Job]) -> list[CopyOutcome]:
+        keys = [key for old, new in jobs for key in old + new]
+        shapes = "".join([f"{len(old)}{len(new)}" for old, new in jobs])
+        replies = self._client.eval(_COPY_SCRIPT, len(keys), *keys, shapes)
+        return [_OUTCOMES[reply] for reply in replies]
+
+    def _relay(self, jobs: list[_Job]) -> list[CopyOutcome]:
+        """In a cluster the two names lie in different slots, which no server command can span."""
         replies = self._run(
             command
             for old, new in jobs
@@ -222,19 +239,19 @@ class RedisStore(Store):
 
     def record_names(self) -> list[str]:
         with self._failing("read"):
-            return sorted(map(_text, self._client.hkeys(_RECORDS)))
+            return sorted(map(_text, self._client.hkeys(RECORDS)))
 
     def read_record(self, name: str) -> bytes | None:
         with self._failing("read"):
-            content: bytes | None = self._client.hget(_RECORDS, name)
+            content: bytes | None = self._client.hget(RECORDS, name)
         return content
 
     def write_record(self, name: str, content: bytes | None) -> None:
         with self._failing("write to"):
             if content is None:
-                self._client.hdel(_RECORDS, name)
+                self._client.hdel(RECORDS, name)
             else:
-                self._client.hset(_RECORDS, name, content)
+                self._client.hset(RECORDS, name, content)
 
     @contextmanager
     def lock(self) -> Iterator[Callable[[], None]]:
@@ -245,7 +262,7 @@ class RedisStore(Store):
         with self._failing("lock"):
             node = self._client
             if self._is_cluster:
-                node = node.get_redis_connection(node.get_node_from_key(_RECORDS))
+                node = node.get_redis_connection(node.get_node_from_key(RECORDS))
             subscription = node.pubsub()
 
         def check() -> None:
@@ -274,13 +291,3 @@ class RedisStore(Store):
 
 def _holding_tail(keys: tuple[str, ...], sizes: list[int]) -> tuple[str, ...]:
     return keys[-1:] if sizes[-1] >= _VERSION_BYTES else keys
-
-
-def _recognise(key: str) -> tuple[str, str, StoredName | None] | None:
-    """The name and form of the entry that `key` stands for; None if another key stands for it."""
-    if key == _RECORDS:
-        return None
-    name, part = key[: -len(_BODY)], key[-len(_BODY) :]
-    if part in (_HEADER, _BODY) and _usual_form(name) and (known := read_name(name)):
-        return (name, _PAIR, known) if part == _BODY else None
-    return key, "", read_name(key)

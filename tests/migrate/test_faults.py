@@ -17,20 +17,23 @@ from support import RedisServer, free_port, run_cli, skip_unless
 
 RECORDS = plain_records(22, 50)  # more than one page of the journal
 
-# Runs the real command, and has the kernel kill it just before its Nth system call that writes.
+# Runs the real command, and kills it just before its Nth change to a file or message to Redis.
 KILLED = """
 import os, signal, sys
+from redis.connection import Connection
 from keyengine.cli.main import main
-import keyengine.cli.migrate, keyengine.stores.redis
-WRITES = ("link", "unlink", "replace", "fsync", "socket.sendall")
 left = int(sys.argv.pop(1))
-def count(frame, event, function):
-    global left
-    if event == "c_call" and function.__qualname__ in WRITES:
+def counted(function):
+    def call(*arguments, **options):
+        global left
         left -= 1
         if left < 0:
             os.kill(os.getpid(), signal.SIGKILL)
-sys.setprofile(count)
+        return function(*arguments, **options)
+    return call
+for name in ("link", "unlink", "replace", "fsync"):
+    setattr(os, name, counted(getattr(os, name)))
+Connection.send_packed_command = counted(Connection.send_packed_command)
 main()
 """
 
@@ -64,11 +67,14 @@ def test_kill_9_at_random_points(store_url, tmp_path):
     while is_killed(site, "apply", calls):
         assert_nothing_lost_or_wrong(site, legacy)
         counts.add(sum(1 for _ in open_store(store_url).scan()))
-        calls += rng.randint(2, max(3, calls // 4)) if is_redis else rng.randint(calls, 2 * calls)
+        calls += rng.randint(1, max(2, calls // 8)) if is_redis else rng.randint(calls, 2 * calls)
     assert len(counts) > 1, "no kill fell between the first promotion and the last"
     assert_rerun_completes(site)
 
-    assert is_killed(site, "rollback", 25 if is_redis else 500)
+    whole, calls = contents(store_url), 10
+    while contents(store_url) == whole:
+        assert is_killed(site, "rollback", calls)
+        calls += 1 + calls // 16
     site.migration().rollback()
     assert contents(store_url) == legacy and open_store(store_url).record_names() == []
 

@@ -64,11 +64,19 @@ def test_odd_media_costs_only_the_chunks_from_it_on(deploy, identity, settings, 
 
 
 def test_entries_of_writers_that_substitute_less_are_named(deploy):
-    site = deploy([{"tokens": P, "mm": [image("a")]}, {"tokens": P}])
-    old = site.engine.legacy_keys(site.requests[0], 0)
-    site.writer.write(dict.fromkeys(old[1:], b"16-bit"))
+    site = deploy([{"tokens": P, "mm": [image("a")]}])
+    for old in (site.engine.legacy_keys(site.requests[0], 0), site.engine.legacy_keys(Request(P))):
+        site.writer.write(dict.fromkeys(old[1:], b"some image's"))
     assert reasons(site.apply()) == {"media_unsubstituted": 3, "media_16_bit": 3}
     assert site.cached(site.requests[0]) == [True] * 4
+
+
+@pytest.mark.parametrize("did_substitute", [False, True])
+def test_text_equal_to_an_image_s_placeholders_needs_proof_of_substitution(deploy, did_substitute):
+    records = [{"tokens": P}, {"tokens": P, "mm": [image("a")]}]
+    site = deploy(records if did_substitute else records[:1])
+    write_log(site.log, records)
+    assert reasons(site.apply()) == ({} if did_substitute else {"media_unsubstituted": 3})
 
 
 @pytest.mark.parametrize("other", [{"prompt_embeds": True}, {"extra": {"steering": 1}}])

@@ -66,6 +66,13 @@ def test_half_a_redis_pair_is_no_hit(redis_server):
     assert store.contains(names[:2]) == [False, False] and store.find(names[:2]) == [None, None]
 
 
+def test_other_applications_redis_keys_are_listed_as_unrecognised(redis_server, redis_cluster):
+    for server in (redis_server, redis_cluster):
+        server.client.rpush(legacy_names()[0], "a list")
+        server.client.set(b"\xff\xfe", "binary")
+        assert [name for _, name in open_store(server.url).scan()] == [None, None]
+
+
 @pytest.mark.parametrize("name", ["../escape", ".keyengine", "", "x@1@0@zz@half"])
 def test_only_an_entry_s_name_can_be_written(store, name):
     with pytest.raises(StoreError, match="not an entry's name"):

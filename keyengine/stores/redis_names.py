@@ -1,0 +1,33 @@
+"""How entries are laid out as Redis keys."""
+
+from keyengine.schema.lmcache_names import is_mp_name
+from keyengine.schema.targets import StoredName, read_name
+
+RECORDS = "keyengine:records"
+_PAIR = "pair"
+_HEADER, _BODY = "metadata", "kv_bytes"
+
+
+def values_of(name: str, form: str) -> tuple[str, ...]:
+    return (name + _HEADER, name + _BODY) if form == _PAIR else (name,)
+
+
+def usual_form(name: str) -> str:
+    """LMCache's Redis connector keeps a pair. Its RESP and Valkey connectors keep one value."""
+    return _PAIR if "@" in name and not is_mp_name(name) else ""
+
+
+def without_part(key: str) -> str:
+    """The name of the pair that `key` is half of; else `key` itself."""
+    name = key.removesuffix(_HEADER) if key.endswith(_HEADER) else key.removesuffix(_BODY)
+    return name if usual_form(name) else key
+
+
+def recognise_key(key: str) -> tuple[str, str, StoredName | None] | None:
+    """The name and form of the entry that `key` stands for; None if another key stands for it."""
+    if key == RECORDS:
+        return None
+    name = without_part(key)
+    if name != key and (known := read_name(name)):
+        return (name, _PAIR, known) if key.endswith(_BODY) else None
+    return key, "", read_name(key)
