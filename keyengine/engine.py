@@ -64,8 +64,12 @@ class KeyEngine:
         return self._keyer.scope.namespace
 
     @property
+    def producers(self) -> tuple[Producer, ...]:
+        return self._keyer.producers.producers
+
+    @property
     def producer_names(self) -> tuple[str, ...]:
-        return tuple(producer.name for producer in self._keyer.producers.producers)
+        return tuple(producer.name for producer in self.producers)
 
     def keys(self, request: Request) -> Keys:
         """The request's schema 2 keys, in any phase."""

@@ -82,6 +82,14 @@ def quote(value: object) -> str:
     return f"a value of type {type(value).__name__}"
 
 
+def printable(value: object) -> str:
+    """`value` as one line of text that cannot steer a terminal or reorder a page."""
+    text = str(value)
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     """Say that `name` is unknown, with the nearest known one or else all of them."""
     choices = sorted(known)

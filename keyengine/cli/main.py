@@ -18,6 +18,8 @@ from keyengine.errors import ConfigError, KeyEngineError
 _COMMANDS = {
     "keys": "keyengine.cli.keys:keys",
     "replay": "keyengine.cli.replay:replay",
+    "explain": "keyengine.cli.explain:explain",
+    "audit": "keyengine.cli.audit:audit",
     "lookup": "keyengine.cli.lookup:lookup",
     "store": "keyengine.cli.store:store",
     "migrate": "keyengine.cli.migrate:migrate",

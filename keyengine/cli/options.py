@@ -18,8 +18,11 @@ from keyengine.stores import Store, open_store
 
 Command = Callable[..., Any]
 
+# For commands that only compare keys with one another, where neither setting changes the answer.
+ANY_MODEL = {"model": "any", "kv_dtype": "bfloat16"}
 LOG_FILE = click.File("rb")
 log_argument = click.argument("log", type=LOG_FILE, default="-")
+config_option = click.option("--config", metavar="FILE", help="A TOML config.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 ignore_option = click.option(
     "--ignore-field",
@@ -34,22 +37,39 @@ store_option = click.option(
 yes_option = click.option("--yes", is_flag=True, help="Delete without asking.")
 
 
-def engine_options(**defaults: Any) -> Callable[[Command], Command]:
+def flag_options(command: Command) -> Command:
+    """Gives the command `flags`: the settings that were stated on the command line."""
+
+    @click.option("--model", help="The model's name; overrides the config.")
+    @click.option("--kv-dtype", help="The resolved KV dtype, such as bfloat16.")
+    @click.option("--chunk-size", type=int, help="Tokens in a chunk.  [default: 256]")
+    @functools.wraps(command)
+    def with_flags(**arguments: Any) -> Any:
+        given = {name: arguments.pop(name) for name in ("model", "kv_dtype", "chunk_size")}
+        flags = {name: value for name, value in given.items() if value is not None}
+        return command(flags=flags, **arguments)
+
+    return with_flags
+
+
+def settings_from(
+    config: str | None, flags: dict[str, Any], defaults: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    settings = (defaults or {}) if config is None else read_settings(config)
+    if config is None and not (settings | flags).keys() >= {"model", "kv_dtype"}:
+        raise click.UsageError("give --config, or both --model and --kv-dtype")
+    return settings | flags
+
+
+def engine_options(defaults: dict[str, Any] | None = None) -> Callable[[Command], Command]:
     """Gives the command an `engine`, from --config and the flags that override it."""
 
     def decorate(command: Command) -> Command:
-        @click.option("--config", metavar="FILE", help="A TOML config.")
-        @click.option("--model", help="The model's name; overrides the config.")
-        @click.option("--kv-dtype", help="The resolved KV dtype, such as bfloat16.")
-        @click.option("--chunk-size", type=int, help="Tokens in a chunk.  [default: 256]")
+        @config_option
+        @flag_options
         @functools.wraps(command)
-        def with_engine(config: str | None, **arguments: Any) -> Any:
-            flags = {name: arguments.pop(name) for name in ("model", "kv_dtype", "chunk_size")}
-            settings = dict(defaults) if config is None else read_settings(config)
-            settings |= {name: value for name, value in flags.items() if value is not None}
-            if config is None and not settings.keys() >= {"model", "kv_dtype"}:
-                raise click.UsageError("give --config, or both --model and --kv-dtype")
-            return command(engine=KeyEngine(settings), **arguments)
+        def with_engine(config: str | None, flags: dict[str, Any], **arguments: Any) -> Any:
+            return command(engine=KeyEngine(settings_from(config, flags, defaults)), **arguments)
 
         return with_engine
 

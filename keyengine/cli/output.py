@@ -7,15 +7,9 @@ from contextlib import contextmanager
 
 import msgspec
 
+from keyengine.errors import printable as printable
+
 FAILED, WRONG_CALL = 1, 2
-
-
-def printable(value: object) -> str:
-    """`value` as one line of text that cannot steer a terminal."""
-    text = str(value)
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def warn(message: str) -> None:

@@ -13,7 +13,7 @@ from keyengine.seen import SeenKeys
 
 @click.command()
 @options.log_argument
-@options.engine_options(model="any", kv_dtype="bfloat16")  # neither changes a count
+@options.engine_options(options.ANY_MODEL)
 @options.ignore_option
 @options.json_option
 def replay(

@@ -1,6 +1,6 @@
 import os
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import IO, TypeAlias
 
 from keyengine.errors import LogError
@@ -29,6 +29,15 @@ def read_log(source: LogSource, *, ignore_fields: Collection[str] = ()) -> Itera
         except READ_ERRORS as error:
             damage = f"the log is truncated or damaged from here on ({error})"
             yield LogEntry(line + 1, error=LogError(damage))
+
+
+def count_records(stream: IO[bytes]) -> int:
+    """How many records `stream` holds, without parsing them. `read_log` reports any damage."""
+    count = 0
+    with suppress(*READ_ERRORS):
+        for _ in frames(open_text(stream)):
+            count += 1
+    return count
 
 
 def _opened(source: LogSource) -> AbstractContextManager[IO[bytes]]:

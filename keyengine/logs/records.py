@@ -1,5 +1,6 @@
 """Turns one JSON record into a request. An unknown field is refused, since it may be identity."""
 
+import json
 from collections.abc import Collection
 from datetime import UTC, datetime
 from typing import Any
@@ -14,6 +15,7 @@ from keyengine.request import Request
 from keyengine.tokens import TOKEN_BYTES
 
 _PASSED_ON = ("cache_salt", "tags", "request_configs", "extra")
+_IDENTITY = frozenset(["mm", "mm_hashes", "lora", *_PASSED_ON])
 _FIELDS = frozenset(
     [
         *("request_id", "timestamp", "bypassed", "tokens", "mm", "lora", "prompt_embeds"),
@@ -57,6 +59,12 @@ def _decode(text: str) -> dict[str, Any]:
         raise LogError(f"the line is not valid JSON ({error})") from None
     if not isinstance(record, dict):
         raise LogError('the line is not a JSON object; expected {"tokens": [...]}')
+    # The decoder keeps the last of two equal names, which could drop a salt. Finding them takes a
+    # slower parser, so it runs only if an identity field's name stands twice in the text.
+    if any(text.count(f'"{name}"') > 1 for name in record if name in _IDENTITY):
+        names = [name for name, _ in json.loads(text, object_pairs_hook=list, parse_int=len)]
+        if twice := [name for name in record if names.count(name) > 1]:
+            raise LogError(f"the record has {quote(twice[0])} twice; give it once")
     return record
 
 

@@ -1,0 +1,154 @@
+"""Names what differs between two configs, or between two chunks."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from keyengine import values
+from keyengine.config import Config
+from keyengine.engine import KeyEngine
+from keyengine.errors import quote
+from keyengine.explain.explanation import Cause
+from keyengine.extra_key import Extra
+from keyengine.identity import LoRA, Media
+from keyengine.producers.runner import ProducerRunner
+from keyengine.request import Request
+from keyengine.schema.v2 import record
+
+_NAMESPACE = ("model", "revision", "kv_dtype", "chunk_size", "separator", "lookahead", "hash")
+
+
+class Window(NamedTuple):
+    """The tokens that one key covers."""
+
+    engine: KeyEngine
+    request: Request
+    start: int
+    end: int
+
+    def extras(self) -> dict[bytes, list[Extra]]:
+        touching: dict[bytes, list[Extra]] = {}
+        for extra in ProducerRunner(self.engine.producers).extras(self.request):
+            if extra.start < self.end and (extra.end is None or extra.end > self.start):
+                touching.setdefault(record(extra, self.start), []).append(extra)
+        return touching
+
+
+def config_causes(a: Config, b: Config) -> list[Cause]:
+    def namespace(config: Config) -> dict[str, Any]:
+        return {name: getattr(config, name) for name in _NAMESPACE} | {
+            "namespace": config.namespace
+        }
+
+    def shard(config: Config) -> dict[str, Any]:
+        ranks = dict(zip(("world_size", "worker_id"), config.stored_ranks, strict=True))
+        return ranks | {"layout": config.layout, "layers": config.layers, "target": config.target}
+
+    return [
+        *(Cause("namespace", *found) for found in _differences(namespace(a), namespace(b))),
+        *(Cause("shard", *found) for found in _differences(shard(a), shard(b))),
+    ]
+
+
+def _differences(
+    a: Mapping[str, Any], b: Mapping[str, Any], path: str = ""
+) -> Iterator[tuple[str, str]]:
+    def shown(side: Mapping[str, Any], name: str) -> str:
+        if name not in side or (side[name] is None and not path):
+            return "unset"
+        value = side[name]
+        return ascii(value)[:80] if isinstance(value, list | tuple | dict) else quote(value)
+
+    for name in sorted(a.keys() | b.keys()):
+        label = path + (name if name.isprintable() else ascii(name))
+        if isinstance(a.get(name), Mapping) and isinstance(b.get(name), Mapping):
+            yield from _differences(a[name], b[name], f"{label}.")
+        elif name not in a or name not in b or values.encode(a[name]) != values.encode(b[name]):
+            yield label, f"A has {shown(a, name)}, B has {shown(b, name)}"
+
+
+def chunk_causes(a: Window, b: Window) -> list[Cause]:
+    return [*_token_causes(a, b), *_producer_causes(a, b)]
+
+
+def _token_causes(a: Window, b: Window) -> Iterator[Cause]:
+    ours, theirs = (side.request.tokens[side.start : side.end] for side in (a, b))
+    for position, (left, right) in enumerate(zip(ours, theirs, strict=False), a.start):
+        if left != right:
+            yield Cause("token", f"position {position}", f"A has {left}, B has {right}", position)
+            return
+    if len(ours) != len(theirs):
+        detail = f"A's chunk has {len(ours)} tokens, B's {len(theirs)}"
+        yield Cause("length", "tokens", detail, a.start + min(len(ours), len(theirs)))
+
+
+def _producer_causes(a: Window, b: Window) -> Iterator[Cause]:
+    sides = a.extras(), b.extras()
+    counts = [Counter({key: len(found) for key, found in side.items()}) for side in sides]
+    first: list[dict[str, Extra]] = [{}, {}]  # for each producer, the earliest that one side lacks
+    for own, other in ((0, 1), (1, 0)):
+        lone = (sides[own][key][0] for key in counts[own] - counts[other])
+        for extra in sorted(lone, key=lambda extra: extra.start):
+            first[own].setdefault(extra.producer, extra)
+    for producer in sorted(first[0].keys() | first[1].keys()):
+        pair = first[0].get(producer), first[1].get(producer)
+        position = min(extra.start for extra in pair if extra)
+        for field, detail in _describe(producer, a, b, pair, position):
+            yield Cause("producer", field, detail, position, producer)
+
+
+def _describe(
+    producer: str, a: Window, b: Window, pair: tuple[Extra | None, Extra | None], position: int
+) -> list[tuple[str, str]]:
+    left, right = a.request, b.request
+    if producer == "mm_hash":
+        return _media(_item_of(left, pair[0]), _item_of(right, pair[1]), b.start - a.start)
+    if producer == "lora":
+        return _adapters(left.lora, right.lora)
+    if producer == "tags":
+        return list(_differences(left.tags, right.tags, "tags."))
+    only = "" if all(pair) else f"only {'A' if pair[0] else 'B'}"
+    if producer == "cache_salt":
+        return [("cache_salt", f"{only} has a salt" if only else "the salts differ (not shown)")]
+    if producer == "prompt_embeds":
+        detail = f"{only} has an embedding" if only else "the embeddings differ"
+        return [("prompt_embeds", f"{detail} at position {position}")]
+    # A plugin's value may be made of a salt, so it is not shown.
+    plugins = [each for each in a.engine.producers + b.engine.producers if each.name == producer]
+    fields = ", ".join(sorted({field for each in plugins for field in each.covers}))
+    detail = f"{only} has an extra key" if only else "the extra keys differ"
+    return [(fields or "its extra keys", f"{detail} from position {position}")]
+
+
+def _item_of(request: Request, extra: Extra | None) -> Media | None:
+    for item in request.mm:
+        if extra and (values.encode(item.identifier), item.offset, item.end) == extra[1:]:
+            return item
+    return None
+
+
+def _media(a: Media | None, b: Media | None, shift: int) -> list[tuple[str, str]]:
+    if a is None or b is None:
+        lone = a or b
+        assert lone is not None
+        where = f"{quote(lone.identifier)} at [{lone.offset}, {lone.end})"
+        return [("mm", f"only {'A' if a else 'B'} has {where}")]
+    ours = {"identifier": a.identifier, "offset": a.offset, "length": a.length}
+    offset = a.offset if b.offset == a.offset + shift else b.offset
+    theirs = {"identifier": b.identifier, "offset": offset, "length": b.length}
+    return list(_differences(ours, theirs, "mm.")) or [
+        ("mm.offset", "it lies elsewhere in the segment")
+    ]
+
+
+def _adapters(a: LoRA | None, b: LoRA | None) -> list[tuple[str, str]]:
+    if a is None or b is None:
+        lone = a or b
+        assert lone is not None
+        return [("lora", f"only {'A' if a else 'B'} has an adapter, {quote(lone.name)}")]
+    # The name counts only where neither side has a digest.
+    field = "digest" if a.digest or b.digest else "name"
+    ours, theirs = ({field: getattr(each, field), "start": each.start} for each in (a, b))
+    return list(_differences(ours, theirs, "lora.")) or [
+        ("lora.start", "it lies elsewhere in the segment")
+    ]

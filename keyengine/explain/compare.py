@@ -1,0 +1,102 @@
+"""Finds the first chunk at which two requests' keys part."""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+
+from keyengine.engine import KeyEngine
+from keyengine.errors import LogError, RequestError
+from keyengine.explain.causes import Window, chunk_causes, config_causes
+from keyengine.explain.explanation import Cause, Explanation, Side
+from keyengine.key import Keys
+from keyengine.logs import LogEntry
+from keyengine.request import Request
+
+
+def explain(
+    engine: KeyEngine,
+    request: Request | None = None,
+    other: Request | None = None,
+    *,
+    other_engine: KeyEngine | None = None,
+) -> Explanation:
+    """Compare side A, `request` under `engine`, with side B.
+
+    B is `other` under `other_engine`; either may be left out to stay as in A. With no request,
+    only the configs are compared.
+    """
+    engines = engine, other_engine or engine
+    requests = request or Request(()), other or request or Request(())
+    causes = config_causes(engines[0].config, engines[1].config)
+    chains: list[Keys] = []
+    for name, keyer, each in zip("AB", engines, requests, strict=True):
+        try:
+            chains.append(keyer.keys(each))
+        except RequestError as error:
+            chains.append(keyer.keys(Request(())))
+            causes.append(Cause("refused", f"request {name}", str(error)))
+
+    names = [
+        keyer.stored_names(keys.for_shard(layer=0 if keyer.config.layers else None))
+        for keyer, keys in zip(engines, chains, strict=True)
+    ]
+    common = set(names[0]) & set(names[1])
+    a, b = (
+        Side(
+            len(each.tokens),
+            keys.spans,
+            [name in common for name in own],
+            [(item.offset, item.end) for item in each.mm],
+        )
+        for each, keys, own in zip(requests, chains, names, strict=True)
+    )
+    # Under a chain these two are the same chunk. Segments may stand in another order.
+    lone = [side.is_shared.index(False) for side in (a, b) if False in side.is_shared]
+    first = lone[0] if len(lone) == 2 else None
+    if first is not None and engines[0].config.chunk_size == engines[1].config.chunk_size:
+        windows = [
+            Window(keyer, each, side.spans[at][0], side.spans[at][1] + keyer.config.lookahead)
+            for keyer, each, side, at in zip(engines, requests, (a, b), lone, strict=True)
+        ]
+        causes += chunk_causes(*windows)
+    elif first is None and request is not None and not any(c.kind == "refused" for c in causes):
+        causes += _ends(a, b)
+    return Explanation(len(common), first, causes, a, b)
+
+
+def _ends(a: Side, b: Side) -> list[Cause]:
+    """Why a request misses although no keys differ: one side has no key for those tokens."""
+    keyed = [side.spans[-1][1] if side.spans else 0 for side in (a, b)]
+    if keyed == [a.token_count, b.token_count] and all(a.is_shared + b.is_shared):
+        return []
+    detail = (
+        f"A has keys for {keyed[0]:,} of its {a.token_count:,} tokens, B for {keyed[1]:,} of "
+        f"{b.token_count:,}; the tokens after a request's last key are never cached"
+    )
+    return [Cause("length", "tokens", detail, min(keyed))]
+
+
+def explain_against(
+    engine: KeyEngine, request: Request, log: Iterable[LogEntry]
+) -> tuple[LogEntry, Explanation]:
+    """Compare `request` with the nearest logged one: by shared keys, then by shared tokens."""
+    try:
+        own = set(engine.keys(request))
+    except RequestError:
+        own = set()
+    nearest, best = None, (-1, -1)
+    for entry in log:
+        try:
+            shared = len(own.intersection(engine.keys(entry.request)))
+        except (RequestError, LogError):
+            continue  # it stored nothing
+        if shared >= best[0]:
+            score = shared, _common_bytes(request.packed_tokens, entry.request.packed_tokens)
+            if score > best:
+                nearest, best = entry, score
+    if nearest is None:
+        raise LogError("there is no logged request with keys to compare with, so all would miss")
+    return nearest, explain(engine, request, nearest.request)
+
+
+def _common_bytes(a: bytes, b: bytes) -> int:
+    return bisect_left(range(min(len(a), len(b))), True, key=lambda at: a[: at + 1] != b[: at + 1])
