@@ -10,6 +10,54 @@ export VLLM_HOST_IP = 127.0.0.1
 export GLOO_SOCKET_IFNAME = lo
 
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard keyengine/csrc/*)
+PIP := .venv/bin/python -m pip install --quiet
+
+.PHONY: demo test lint sanitize test-engines bench bench-migrate bench-audit
+
+demo: .venv/.base
+	@.venv/bin/python examples/demo.py
+
+test: .venv/.test
+	.venv/bin/python -m pytest
+
+lint: .venv/.lint
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+sanitize: .venv/.test
+	.ci/sanitize
+
+test-engines: test-vllm-lmcache test-transformers-sdk
+
+bench: .venvs/engines/.ready .venvs/sglang/.ready
+	mkdir -p build
+	.venvs/engines/bin/python benchmarks/peers.py lmcache-vllm build/lmcache-vllm.jsonl
+	PATH="$(CURDIR)/.venvs/sglang/bin:$$PATH" \
+		.venvs/sglang/bin/python benchmarks/peers.py sglang build/sglang.jsonl
+	.venvs/engines/bin/python benchmarks/keys.py docs/benchmarks/keys.md \
+		build/lmcache-vllm.jsonl build/sglang.jsonl
+
+bench-migrate: .venv/.test
+	.venv/bin/python benchmarks/migrate.py docs/benchmarks/migration.md
+
+bench-audit: .venv/.base
+	@test -f "$(TRACE)" || { echo "Set TRACE to Mooncake's conversation_trace.jsonl."; exit 2; }
+	.venv/bin/python benchmarks/audit.py docs/benchmarks/audit.md "$(TRACE)"
+
+.venv/.base: $(BUILD_INPUTS)
+	$(PYTHON) -m venv .venv
+	$(PIP) -e .
+	@touch $@
+
+.venv/.test: .venv/.base envs/torch.txt
+	$(PIP) -r envs/torch.txt -e '.[test]'
+	@touch $@
+
+.venv/.lint: .venv/.base
+	$(PIP) -e '.[lint]'
+	@touch $@
 
 .SECONDEXPANSION:
 .PRECIOUS: .venvs/%/.ready

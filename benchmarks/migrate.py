@@ -7,20 +7,19 @@ names that it is handed. Usage: migrate.py OUT.md [ENTRIES...]
 import json
 import os
 import random
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from timing import machine
+from timing import machine, run_keyengine
 
 from keyengine import KeyEngine, Request
 from keyengine.batches import batched
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-from support import RedisServer, command, write_config
+from support import RedisServer, write_config
 
 CHUNK_SIZE, CHUNKS_A_REQUEST = 256, 8
 PAYLOAD = bytes(128)
@@ -45,22 +44,11 @@ def write_log(path: Path, entries: int) -> Iterator[str]:
 
 
 def apply(folder: Path, url: str, entries: int) -> tuple[float, float]:
-    """Seconds and peak megabytes of the whole command, start-up included."""
     config = write_config(folder / "config.toml", SETTINGS)
     arguments = ["--config", config, "--store", url, "--log", folder / "log", "--trust-log"]
-    # A child's peak starts at its parent's, so a small process stands in between.
-    measure = (
-        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
-        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-    )
-    started = time.perf_counter()
-    printed = subprocess.check_output(
-        [sys.executable, "-c", measure, *command("migrate", "apply", *arguments, "--json")]
-    )
-    seconds = time.perf_counter() - started
-    report, kibibytes = printed.splitlines()
-    assert json.loads(report)["promoted"]["entries"] == entries
-    return seconds, int(kibibytes) * 1024 / 1e6
+    report, seconds, megabytes = run_keyengine("migrate", "apply", *arguments)
+    assert report["promoted"]["entries"] == entries
+    return seconds, megabytes
 
 
 def on_directory(folder: Path, entries: int) -> tuple[float, float, float]:
