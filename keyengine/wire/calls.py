@@ -96,12 +96,7 @@ class Caller:
         preamble = decode(frames[0], Preamble, "the reply's header")
         if preamble.id != call.id:
             return None
-        if preamble.protocol != PROTOCOL:
-            raise MismatchError(
-                f"the client speaks protocol {PROTOCOL} and the server protocol "
-                f"{preamble.protocol}; upgrade the older one",
-                reason="protocol_mismatch",
-            )
+        messages.check_protocol(client=PROTOCOL, server=preamble.protocol)
         if len(frames) != 2:
             raise ProtocolError("a reply is two frames, a header and a body")
         header = decode(frames[0], Header, "the reply's header")

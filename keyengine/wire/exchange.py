@@ -91,7 +91,7 @@ class Exchanger:
             return call.miss
 
     def _deliver(self, call: Outgoing[Answer], deadline: float) -> Generator[Wait, None, Answer]:
-        late = UnavailableError(f"no answer from {self.endpoint} by the deadline", reason="timeout")
+        loss = None
         while time.monotonic() < deadline:
             connection, is_settled = self._pool.take(), False
             try:
@@ -108,14 +108,16 @@ class Exchanger:
                         yield connection.descriptors, left
                 break
             except ConnectionLost as lost:
-                late = UnavailableError(f"no answer from {self.endpoint}: {lost}")
+                loss = str(lost)
             finally:
                 self._pool.give_back(connection, is_reusable=is_settled)
             if not connection.has_answered:
                 if self._outage_is_miss and call.miss is not None:
                     break  # a miss now is worth more than a hit after the server has restarted
                 yield (), min(_RECONNECT_SECONDS, max(deadline - time.monotonic(), 0))
-        raise late
+        if loss is not None:
+            raise UnavailableError(f"no answer from {self.endpoint}: {loss}")
+        raise UnavailableError(f"no answer from {self.endpoint} by the deadline", reason="timeout")
 
 
 def _checked_timeout(seconds: float) -> float:

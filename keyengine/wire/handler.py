@@ -120,12 +120,8 @@ class Handler:
         return [encode(Header(PROTOCOL, call_id, SCHEMA, self._engine.namespace_id)), body]
 
     def _read_call(self, preamble: Preamble, frames: Sequence[bytes]) -> Call:
-        if preamble.protocol not in (PROTOCOL, None):
-            raise MismatchError(
-                f"the client speaks protocol {preamble.protocol} and the server protocol "
-                f"{PROTOCOL}; upgrade the older one",
-                reason="protocol_mismatch",
-            )
+        if preamble.protocol is not None:
+            messages.check_protocol(client=preamble.protocol, server=PROTOCOL)
         if len(frames) != 2:
             raise ProtocolError("a call is two frames, a header and a body")
         messages.check_size(len(frames[1]), self.max_message_bytes)

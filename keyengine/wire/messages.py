@@ -184,6 +184,15 @@ def error_of(refusal: Refusal) -> KeyEngineError:
     return _KINDS.get(refusal.kind, ProtocolError)(refusal.message, reason=refusal.reason)
 
 
+def check_protocol(*, client: int | None, server: int | None) -> None:
+    if client != server:
+        raise MismatchError(
+            f"the client speaks protocol {client} and the server protocol {server}; upgrade the "
+            "older one",
+            reason="protocol_mismatch",
+        )
+
+
 def check_size(size: int, limit: int) -> None:
     if size > limit:
         raise LimitError(

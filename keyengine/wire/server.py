@@ -14,7 +14,7 @@ from zmq.auth.thread import ThreadAuthenticator
 from keyengine.errors import ConfigError
 from keyengine.wire import endpoints
 from keyengine.wire.curve import KeyPair
-from keyengine.wire.frames import has_message, receive_frames, send_frames
+from keyengine.wire.frames import receive_frames, send_frames
 from keyengine.wire.handler import Handler
 from keyengine.wire.metrics import Metrics
 from keyengine.wire.workers import Job, Workers, turned_away
@@ -111,10 +111,10 @@ class Server:
         poller.register(self._alarm.fileno(), zmq.POLLIN)
         while not self._is_stopping:
             for ready, _ in poller.poll():
-                if ready is not self._socket:
-                    self._send_finished()
-                elif has_message(self._socket):
+                if ready is self._socket:
                     self._accept(receive_frames(self._socket))
+                else:
+                    self._send_finished()
         poller.unregister(self._socket)
         deadline = time.monotonic() + _GRACE_SECONDS
         while self._workers and self._workers.waiting and (left := deadline - time.monotonic()) > 0:
