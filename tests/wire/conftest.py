@@ -3,10 +3,10 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from wire.kit import SMALL, Service
 
 from keyengine import KeyEngine
 from keyengine.stores import open_store
+from wire.kit import SMALL, Service
 
 
 @pytest.fixture

@@ -6,10 +6,9 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from wire.kit import SMALL
-
 from keyengine import KeyEngine, Media, Request
 from keyengine.wire import AsyncClient, Client, UnavailableError
+from wire.kit import SMALL
 
 PROCESSES, CLIENTS_EACH = 4, 8
 CALLS = int(os.environ.get("KEYENGINE_SOAK_CALLS", 8000))  # in each stretch of measured memory

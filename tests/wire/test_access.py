@@ -5,12 +5,12 @@ import stat
 
 import pytest
 import zmq
-from wire.kit import PROMPT, SMALL, fill
 
 from keyengine import ConfigError, Request
 from keyengine.wire import Client, UnavailableError, curve
 from keyengine.wire.endpoints import check_endpoint, default_endpoint
 from support import json_lines, run_cli, write_config, write_log
+from wire.kit import PROMPT, SMALL, fill
 
 PLAIN = Request(PROMPT)
 BEYOND_LOOPBACK = [

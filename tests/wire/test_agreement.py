@@ -3,12 +3,12 @@
 import itertools
 
 import pytest
-from wire.kit import EVERYTHING, PROMPT, SMALL, Joined, Steering, fill
 
 from keyengine import Config, IdentityError, KeyEngine, KeyEngineError, Media, Request
 from keyengine.config import DEFAULT_PRODUCERS, LegacyConfig
 from keyengine.stores import Hit, lookup
 from keyengine.wire import MismatchError
+from wire.kit import EVERYTHING, PROMPT, SMALL, Joined, Steering, fill
 
 PLAIN = Request([*PROMPT, 7, 8])
 ENGINE = KeyEngine(SMALL | {"legacy": {"pythonhashseed": 0}})

@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import zmq
-from wire.kit import EVERYTHING, PROMPT, fill
 
 from keyengine import ConfigError, IdentityError, Request
 from keyengine.stores import Hit
 from keyengine.wire import AsyncClient, Client, MismatchError, UnavailableError
 from keyengine.wire.handler import Handler
+from wire.kit import EVERYTHING, PROMPT, fill
 
 PLAIN = Request(PROMPT)
 

@@ -8,12 +8,12 @@ from contextlib import suppress
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from wire.kit import EVERYTHING, PROMPT, SALT, SMALL, Joined, fill, pack, unpack
 
 from keyengine import CacheEngineKey, KeyEngine, KeyEngineError, KeyFormatError, Request
 from keyengine.schema.targets import read_name
 from keyengine.stores import open_store
 from keyengine.wire import messages
+from wire.kit import EVERYTHING, PROMPT, SALT, SMALL, Joined, fill, pack, unpack
 
 ENGINE = KeyEngine(SMALL)
 ROUNDS = 4000

@@ -4,12 +4,12 @@ import logging
 import shutil
 
 import pytest
-from wire.kit import EVERYTHING, PROMPT, SALT, Joined, fill, pack, unpack
 
 from keyengine import IdentityError, LimitError, Media, ProducerError, Request, RequestError
 from keyengine.stores import Hit
 from keyengine.wire import MismatchError, ProtocolError, UnavailableError
 from support import make_engine
+from wire.kit import EVERYTHING, PROMPT, SALT, Joined, fill, pack, unpack
 
 PLAIN = Request(PROMPT)
 

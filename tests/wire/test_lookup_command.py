@@ -1,8 +1,8 @@
 import pytest
-from wire.kit import PROMPT, SALT, SMALL, fill
 
 from keyengine import Request
 from support import json_lines, run_cli, write_config, write_log
+from wire.kit import PROMPT, SALT, SMALL, fill
 
 
 @pytest.fixture

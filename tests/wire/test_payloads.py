@@ -5,11 +5,11 @@ import uuid
 import msgspec
 import numpy as np
 import pytest
-from wire.kit import EVERYTHING, PROMPT, SALT, Steering, pack, unpack
 
 from keyengine import KeyFormatError, Media, Request, RequestError
 from keyengine.wire import WireKeys, WireRequest
 from support import make_engine
+from wire.kit import EVERYTHING, PROMPT, SALT, Steering, pack, unpack
 
 
 class Metadata(msgspec.Struct):

@@ -13,7 +13,6 @@ from contextlib import ExitStack, contextmanager
 import pytest
 import zmq
 from prometheus_client.parser import text_string_to_metric_families
-from wire.kit import EVERYTHING, PROMPT, SALT, SMALL, fill, pack, raw_socket, unpack
 
 from keyengine import LimitError, Request
 from keyengine.stores import Hit, open_store
@@ -22,6 +21,7 @@ from keyengine.wire.calls import Caller
 from keyengine.wire.handler import Handler
 from keyengine.wire.workers import Job, Workers
 from support import RedisServer, free_port, run_cli, wait_until
+from wire.kit import EVERYTHING, PROMPT, SALT, SMALL, fill, pack, raw_socket, unpack
 
 PLAIN = Request(PROMPT)
 

@@ -10,11 +10,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
-from wire.kit import fill
-from wire.soak_clients import CALLS, CLIENTS_EACH, PROCESSES, SETTINGS, cases, run_clients, share
 
 from keyengine import KeyEngine
 from keyengine.stores import open_store
+from wire.kit import fill
+from wire.soak_clients import CALLS, CLIENTS_EACH, PROCESSES, SETTINGS, cases, run_clients, share
 
 FLAT_BYTES = 2 << 20  # a server that leaked 300 bytes a call would exceed this
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 from msgspec import inspect
-from wire.kit import Joined, pack, unpack
 
 from keyengine import KeyEngine, KeyEngineError
 from keyengine.wire import WireKeys, WireRequest, messages
 from keyengine.wire.calls import Caller
 from support import ROOT
+from wire.kit import Joined, pack, unpack
 
 VECTORS = json.loads(Path(__file__).with_name("vectors.json").read_text())
 ENGINE = KeyEngine(VECTORS["config"])
