@@ -5,6 +5,8 @@ model names that a worker registered, so a worker runs one of LMCache's clients 
 use: two in phase `dual`, and a new one after a weight update.
 
 It is built on those clients because LMCache's own connector cannot be imported with vLLM 0.35.
+They are imported late: vLLM loads this module while it reads its config, and a CPU worker fails to
+start if LMCache has brought numba in by then.
 """
 
 from array import array
@@ -12,9 +14,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import zmq
-from lmcache.integration.vllm import vllm_multi_process_adapter as stock
-from lmcache.integration.vllm.kv_cache_groups import create_engine_group_infos_from_vllm
-from lmcache.integration.vllm.utils import mla_only, vllm_layout_hints
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorRole
 
 from keyengine.adapters.lmcache.connector import PlannedConnector, unsupported
@@ -149,6 +148,9 @@ class KeyEngineMPConnector(PlannedConnector):
 
     def _connect(self) -> Any:
         """A client of LMCache's, under the model name that its own connector would use."""
+        from lmcache.integration.vllm import vllm_multi_process_adapter as stock
+        from lmcache.integration.vllm.utils import mla_only
+
         config, url = self._vllm_config, _server_url(self._vllm_config.kv_transfer_config)
         parallel = config.parallel_config
         arguments = {
@@ -237,6 +239,9 @@ class KeyEngineMPConnector(PlannedConnector):
     def _lane(self, model: str) -> Any:
         """LMCache's worker for one model name."""
         if model not in self._lanes:
+            from lmcache.integration.vllm.kv_cache_groups import create_engine_group_infos_from_vllm
+            from lmcache.integration.vllm.utils import vllm_layout_hints
+
             lane, self._first = self._first or self._connect(), None
             lane.model_name, hints = model, vllm_layout_hints(self._vllm_config)
             groups = create_engine_group_infos_from_vllm(None, self._kv_caches, hints)
@@ -280,13 +285,15 @@ class KeyEngineMPConnector(PlannedConnector):
             self._writers[store.session] = lane.model_name
 
     def _prepare(self, transfer: Transfer) -> tuple[Any, tuple[Any, ...]]:
+        from lmcache.integration.vllm.vllm_multi_process_adapter import LoadStoreOp
+
         address, inside = (
             _address(transfer.keys, self._chunk_size),
             transfer.start % self._chunk_size,
         )
         start, lane = transfer.start - inside, self._lane(address.model)
         blocks = [transfer.blocks[start // self._block_size :]]
-        operation = stock.LoadStoreOp(address.tokens, blocks, start, transfer.end, inside)
+        operation = LoadStoreOp(address.tokens, blocks, start, transfer.end, inside)
         event = lane.create_recorded_event()
         return lane, (transfer.session, operation, event, address.salt, transfer.options)
 

@@ -1,0 +1,120 @@
+"""A whole vLLM connector over a keyengine store. docs/embedding.md walks through it.
+
+It copies whole blocks, so it works with any KV layout whose first axis is the block. It serves one
+rank and one KV group, and copies in line: it is a guide, not a fast cache.
+"""
+
+from dataclasses import dataclass, field
+
+import safetensors.torch
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+    KVConnectorRole,
+)
+
+from keyengine import ConfigError
+from keyengine.adapters.vllm import VLLMAdapter
+from keyengine.stores import open_store
+
+
+@dataclass
+class Copies(KVConnectorMetadata):
+    """Pairs of a stored name and a block. Workers get names, and never compute a key."""
+
+    loads: list[tuple[str, int]] = field(default_factory=list)
+    stores: list[tuple[str, int]] = field(default_factory=list)
+
+
+class DirectoryConnector(KVConnectorBase_V1):
+    def __init__(self, vllm_config, role, kv_cache_config):
+        super().__init__(vllm_config, role, kv_cache_config)
+        if vllm_config.parallel_config.world_size > 1 or len(kv_cache_config.kv_cache_groups) > 1:
+            raise ConfigError("DirectoryConnector serves one rank and one KV group")
+        url = vllm_config.kv_transfer_config.kv_connector_extra_config["store"]
+        self._store = open_store(url, create=True)
+        self._block_size = vllm_config.cache_config.block_size
+        self._failed_blocks = set()
+        if role == KVConnectorRole.SCHEDULER:
+            self.adapter = VLLMAdapter(vllm_config, chunk_size=self._block_size, phase="native")
+            self._requests, self._hits, self._blocks, self._copies = {}, {}, {}, Copies()
+
+    # The scheduler's side
+
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        if request.request_id not in self._requests:
+            self._requests[request.request_id] = request, self.adapter.track(request)
+        _, keys = self._requests[request.request_id]
+        # The last token is always computed, for its logits.
+        usable = (request.num_tokens - 1) // self._block_size
+        names = self._names(keys.start(num_computed_tokens).reads)[:usable]
+        first = num_computed_tokens // self._block_size
+        count = [*self._store.contains(names[first:]), False].index(False)
+        self._hits[request.request_id] = first, names[first : first + count]
+        return count * self._block_size, False
+
+    def update_state_after_alloc(self, request, blocks, num_external_tokens):
+        first, names = self._hits.pop(request.request_id, (0, []))
+        names = names[: num_external_tokens // self._block_size]
+        self._blocks[request.request_id] = block_ids = list(blocks.get_block_ids()[0])
+        self._copies.loads += zip(names, block_ids[first:], strict=False)
+
+    def build_connector_meta(self, scheduler_output):
+        cached = scheduler_output.scheduled_cached_reqs
+        for request_id, added in zip(cached.req_ids, cached.new_block_ids, strict=True):
+            if added and request_id not in getattr(cached, "resumed_req_ids", ()):
+                self._blocks[request_id] += added[0]
+        for request_id, count in scheduler_output.num_scheduled_tokens.items():
+            request, keys = self._requests[request_id]
+            first = request.num_computed_tokens // self._block_size
+            last = (request.num_computed_tokens + count) // self._block_size
+            if last > first:
+                names = self._names(keys.plan().writes)[first:last]
+                self._copies.stores += zip(names, self._blocks[request_id][first:], strict=False)
+        copies, self._copies = self._copies, Copies()
+        return copies
+
+    def request_finished(self, request, block_ids):
+        self._hits.pop(request.request_id, None)
+        self._blocks.pop(request.request_id, None)
+        if request.request_id in self._requests:
+            self._requests.pop(request.request_id)[1].finish()
+        return False, None
+
+    def reset_cache(self):
+        self.adapter.prefix_cache_was_reset()
+
+    def _names(self, chains):
+        """A request that bypasses the cache has no chain, and so no names."""
+        return self.adapter.engine.stored_names(chains[0]) if chains else []
+
+    # The worker's side
+
+    def register_kv_caches(self, kv_caches):
+        self._layers = kv_caches
+
+    def start_load_kv(self, forward_context, **kwargs):
+        for name, block in self._get_connector_metadata().loads:
+            payload = self._store.get(name)
+            if payload is None:  # evicted since the lookup
+                self._failed_blocks.add(block)
+                continue
+            for layer, values in safetensors.torch.load(payload).items():
+                self._layers[layer][block].copy_(values)
+
+    def wait_for_save(self):
+        if self._failed_blocks:
+            return  # KV that was computed after a gap is wrong
+        for name, block in self._get_connector_metadata().stores:
+            values = {layer: kv[block].contiguous().clone() for layer, kv in self._layers.items()}
+            self._store.put(name, safetensors.torch.save(values))
+
+    def get_block_ids_with_load_errors(self):
+        failed, self._failed_blocks = self._failed_blocks, set()
+        return failed
+
+    def wait_for_layer_load(self, layer_name):
+        """start_load_kv has loaded every layer."""
+
+    def save_kv_layer(self, layer_name, kv_layer, attn_metadata, **kwargs):
+        """wait_for_save stores every layer."""

@@ -1,0 +1,55 @@
+"""Fixtures for the tests that run LMCache. A test module imports the ones that it uses."""
+
+import pytest
+
+from engines.lmcache.mp_server import MPServer
+from engines.lmcache.rig import CHUNK, Engine
+
+_servers = []
+
+
+@pytest.fixture(scope="session")
+def mp_server(request, tmp_path_factory):
+    # pytest makes a fixture anew for each module that imports it, and a server is slow to start.
+    if not _servers:
+        _servers.append(MPServer(tmp_path_factory.mktemp("mp") / "store", CHUNK))
+        request.config.add_cleanup(_servers[0].stop)
+    return _servers[0]
+
+
+@pytest.fixture(params=["inprocess", "mp"])
+def path(request):
+    return request.param
+
+
+@pytest.fixture
+def folder(request, path, tmp_path):
+    """The directory behind the cache."""
+    return request.getfixturevalue("mp_server").folder if path == "mp" else tmp_path / "store"
+
+
+@pytest.fixture
+def start(request, path, folder):
+    """Starts engines that share one cache. `config` is the keyengine config."""
+    if path == "mp":
+        where = request.getfixturevalue("mp_server").options
+    else:
+        where = {"lmcache.remote_url": f"fs://127.0.0.1:0{folder}"}
+        # Engines cannot share legacy entries under the default hash without PYTHONHASHSEED.
+        where["lmcache.pre_caching_hash_algorithm"] = "sha256_cbor"
+    engines = []
+
+    def start_engine(options=None, config=None, **settings):
+        ours = {} if config is None else {"keyengine.config": config}
+        engines.append(Engine(path, where | ours | (options or {}), **settings))
+        return engines[-1]
+
+    yield start_engine
+    for engine in engines:
+        engine.close()
+
+
+@pytest.fixture
+def cold():
+    """An engine with no cache of any kind."""
+    return Engine()

@@ -1,0 +1,393 @@
+"""vLLM's real Scheduler and worker-side connector driver, around a model that is a hash.
+
+Two things stand in for a GPU. The model writes into real paged tensors KV that depends on all
+identity and on the KV before it, as read from those tensors, so one wrong chunk spoils all later
+KV and the output. And `CPUMover` does the copies of LMCache's CUDA kernels for the in-process path.
+"""
+
+import hashlib
+import pickle
+import tempfile
+import time
+import uuid
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+from lmcache.inprocess.integration.vllm import utils as lmcache_utils
+from lmcache.inprocess.integration.vllm.vllm_service_factory import VllmServiceFactory
+from lmcache.inprocess.v1.cache_engine import LMCacheEngineBuilder
+from lmcache.inprocess.v1.config_base import validate_and_set_config_value
+from lmcache.inprocess.v1.gpu_connector.gpu_connectors import VLLMPagedMemLayerwiseGPUConnector
+from vllm.config import set_current_vllm_config
+from vllm.distributed import parallel_state
+from vllm.distributed.kv_transfer import kv_transfer_state
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.forward_context import set_forward_context
+from vllm.utils.hashing import sha256
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
+
+from engines.vllm.builders import IMAGE_TOKEN, VLM, build_config, build_request, content_id
+from keyengine import Media, Request
+from support import wait_until
+
+BLOCK, CHUNK, LAYERS, HEAD = 16, 32, 2, 16
+_SMALL = {
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": HEAD,
+}
+_ROW_BYTES = LAYERS * 2 * HEAD * 2
+_LAYER_NAMES = [f"model.layers.{layer}.attn" for layer in range(LAYERS)]
+CONNECTORS = {"inprocess": "KeyEngineConnector", "mp": "KeyEngineMPConnector"}
+
+
+def prompt(*parts, **identity):
+    """A number is that many fresh text tokens, a list is tokens, (content, length) is media."""
+    tokens, mm = [], []
+    for part in parts:
+        if isinstance(part, tuple):
+            mm.append(Media(content_id(part[0]), len(tokens), part[1]))
+            part = [IMAGE_TOKEN] * part[1]
+        tokens += text(part) if isinstance(part, int) else part
+    return Request(tokens, mm=mm, **identity)
+
+
+_texts = torch.Generator().manual_seed(5)
+
+
+def text(count):
+    """Tokens that no earlier call gave, so tests that share a cache stay apart."""
+    return torch.randint(100, 40_000, (count,), generator=_texts).tolist()
+
+
+class Blind:
+    """The negative control: a producer that claims all identity and binds none."""
+
+    name = "blind"
+    covers = ("mm", "lora", "cache_salt", "prompt_embeds", "tags")
+
+    def extra_keys(self, request):
+        return []
+
+
+def __getattr__(name):
+    """LMCache's MP connector, less its reading of KV groups, which vLLM 0.35 has broken."""
+    if name != "StockMPConnector":
+        raise AttributeError(name)
+    missing = {"get_kv_cache_spec_kind": None}
+    with mock.patch.multiple("vllm.v1.kv_cache_interface", create=True, **missing):
+        from lmcache.integration.vllm.lmcache_mp_connector import LMCacheMPConnector
+
+    class StockMPConnector(LMCacheMPConnector):
+        def __init__(self, vllm_config, role, kv_cache_config=None):
+            super().__init__(vllm_config, role, None)
+
+        def get_loaded_kv_cache_group_ids(self, request):
+            return (0,)
+
+    return StockMPConnector
+
+
+class Result(NamedTuple):
+    kv: bytes
+    output: list[int]
+    computed: int  # positions that the model ran, over all preemptions
+    hit: int  # the first of them
+
+
+class CPUMover(VLLMPagedMemLayerwiseGPUConnector):
+    """Copies between paged tensors and LMCache's buffers. LMCache checks the base class."""
+
+    def __init__(self, is_layerwise):
+        self._is_layerwise = is_layerwise
+
+    def get_shape(self, num_tokens):
+        return torch.Size([num_tokens, 2, HEAD] if self._is_layerwise else [2, LAYERS, num_tokens])
+
+    def _copy(self, buffer, layer, start, end, stores, kwargs):
+        rows, slots = kwargs["kvcaches"][layer].view(-1, 2, HEAD), kwargs["slot_mapping"][start:end]
+        if stores:
+            buffer.copy_(rows[slots])
+        else:
+            skip = max(kwargs["vllm_cached_tokens"] - start, 0)
+            rows[slots[skip:]] = buffer[skip:]
+
+    def _copy_all(self, objects, starts, ends, stores, kwargs):
+        for memory, start, end in zip(objects, starts, ends, strict=True):
+            for layer in range(LAYERS):
+                buffer = memory.tensor[:, layer].transpose(0, 1)
+                self._copy(buffer, layer, start, end, stores, kwargs)
+
+    def batched_from_gpu(self, objects, starts, ends, **kwargs):
+        if not self._is_layerwise:
+            return self._copy_all(objects, starts, ends, True, kwargs)
+        return self._store_layers(objects, starts, ends, kwargs)
+
+    def batched_to_gpu(self, *arguments, **kwargs):
+        if not self._is_layerwise:
+            return self._copy_all(*arguments, False, kwargs)
+        return self._load_layers(*arguments, kwargs)
+
+    def _store_layers(self, objects, starts, ends, kwargs):
+        for layer in range(LAYERS):
+            for memory, start, end in zip(objects[layer], starts, ends, strict=True):
+                self._copy(memory.tensor, layer, start, end, True, kwargs)
+            yield
+        yield
+
+    def _load_layers(self, starts, ends, kwargs):
+        for layer in range(LAYERS):
+            objects = yield
+            for memory, start, end in zip(objects, starts, ends, strict=True):
+                self._copy(memory.tensor, layer, start, end, False, kwargs)
+        yield
+        yield
+
+
+def kv_cache_config(blocks, manager=FullAttentionManager, **params):
+    spec = AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=HEAD, dtype=torch.bfloat16)
+    layers = {name: manager.layer_config(spec, **params) for name in _LAYER_NAMES}
+    return KVCacheConfig(blocks, [], [KVCacheGroup.from_layers(layers)])
+
+
+def engine_config(path, options=None, *, stock=False, prefix_caching=False, transfer=None, **more):
+    """`path` is "inprocess", "mp", or None for no connector."""
+    names = {
+        "kv_connector": CONNECTORS.get(path),
+        "kv_connector_module_path": "keyengine.adapters.lmcache",
+        "kv_load_failure_policy": "recompute",
+        "engine_id": uuid.uuid4().hex[:8],
+    }
+    if stock and path == "mp":
+        names |= {"kv_connector": "StockMPConnector", "kv_connector_module_path": __name__}
+    elif stock:
+        module = "lmcache.inprocess.integration.vllm.lmcache_connector_v1"
+        names |= {"kv_connector": "LMCacheConnectorV1Dynamic", "kv_connector_module_path": module}
+    if path == "inprocess":
+        lmcache_utils._config_instance = None  # LMCache keeps one config for a process
+        options = {"lmcache.chunk_size": CHUNK, "lmcache.max_local_cpu_size": 0.02} | options
+    config = build_config(
+        VLM,
+        options=options,
+        transfer=names | (transfer or {}),
+        cache={"enable_prefix_caching": prefix_caching},
+        hf_overrides={"text_config": _SMALL},
+        mm_processor_kwargs={"do_image_splitting": False},
+        **more,
+    )
+    config.cache_config.kv_cache_layout = "LBHNC"
+    return config
+
+
+def join_process_group(config):
+    if not parallel_state.model_parallel_is_initialized():
+        with set_current_vllm_config(config):
+            meeting = f"file://{tempfile.mkdtemp()}/ranks"
+            parallel_state.init_distributed_environment(1, 0, meeting, 0, "gloo")
+            parallel_state.initialize_model_parallel(1, 1, backend="gloo")
+
+
+def _start_lmcache_engine(config):
+    """LMCache's factory takes an engine that exists, and makes one only on an accelerator."""
+    settings = lmcache_utils.lmcache_get_or_create_config()
+    for name, value in config.kv_transfer_config.kv_connector_extra_config.items():
+        if name.startswith("lmcache."):
+            validate_and_set_config_value(settings, name.removeprefix("lmcache."), value)
+    metadata = VllmServiceFactory(settings, config, "worker").get_or_create_metadata()
+    mover = CPUMover(settings.use_layerwise)
+    return LMCacheEngineBuilder.get_or_create(
+        lmcache_utils.ENGINE_NAME, settings, metadata, mover, None, None
+    )
+
+
+def _forget_lmcache_engine():
+    """LMCache keeps one engine for a process, and its own teardown hangs on Redis."""
+    name = lmcache_utils.ENGINE_NAME
+    LMCacheEngineBuilder._stat_loggers[name].shutdown()
+    for table in ("_instances", "_cfgs", "_metadatas", "_stat_loggers"):
+        getattr(LMCacheEngineBuilder, table).pop(name)
+
+
+class Engine:
+    """One vLLM instance."""
+
+    def __init__(self, path=None, options=None, *, blocks=512, **settings):
+        self.path, self.weights = path, "base"
+        self.config = config = engine_config(path, options or {}, **settings)
+        config.cache_config.num_gpu_blocks = blocks
+        caches = kv_cache_config(blocks)
+        self.kv = {
+            name: torch.zeros(blocks, 1, BLOCK, 2 * HEAD, dtype=torch.bfloat16)
+            for name in _LAYER_NAMES
+        }
+        init_none_hash(sha256)
+        self.worker = self._driver = None
+        if path is not None:
+            join_process_group(config)
+            if path == "inprocess":
+                self.lmcache = _start_lmcache_engine(config)
+            self.worker = KVConnectorFactory.create_connector(
+                config, KVConnectorRole.WORKER, caches
+            )
+            if path == "inprocess":
+                _forget_lmcache_engine()
+            with mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.worker):
+                self._driver = ActiveKVConnector(config, self.kv)
+        self.scheduler = config.scheduler_config.get_scheduler_cls()(
+            config, caches, StructuredOutputManager(config), BLOCK, BLOCK
+        )
+        self.connector = self.scheduler.connector
+        self._results, self._adapters = {}, {}
+        self.before_worker = None  # called between the scheduler's step and the worker's
+
+    def add(self, request, **how):
+        if self.config.cache_config.enable_prefix_caching:
+            how["block_hasher"] = get_request_block_hasher(BLOCK, sha256)
+        built = build_request(request, **how)
+        self.scheduler.add_request(built)
+        return built
+
+    def run(self, request, **how):
+        return self.run_all([request], **how)[0]
+
+    def run_all(self, requests, **how):
+        built = [self.add(request, **how) for request in requests]
+        self.drain()
+        return [self.result(request) for request in built]
+
+    def result(self, built):
+        return self._results.pop(built.request_id)
+
+    def drain(self, until=None):
+        """Step until all requests are done and their blocks free."""
+        deadline = time.monotonic() + 60
+        while not (until() if until else not self.scheduler.requests):
+            assert time.monotonic() < deadline, "the engine is stuck"
+            self.step()
+        if until is None:
+            self.step()
+            if not self.config.cache_config.enable_prefix_caching:
+                # KV left in a free block must not pass for KV that was loaded.
+                for tensor in self.kv.values():
+                    tensor.zero_()
+
+    def step(self):
+        plan = self.scheduler.schedule()
+        # Workers are other processes, and get a copy.
+        plan.kv_connector_metadata = pickle.loads(pickle.dumps(plan.kv_connector_metadata))
+        if self.before_worker:
+            self.before_worker(plan)
+        request_ids = list(plan.num_scheduled_tokens)
+        if not request_ids:
+            time.sleep(0.001)
+            idle = self._driver.no_forward(plan) if self._driver else ModelRunnerOutput([])
+            self.scheduler.update_from_output(plan, idle)
+            return
+        with set_forward_context({}, self.config):
+            if self._driver:
+                self._driver.pre_forward(plan)
+                for name in _LAYER_NAMES:
+                    self.worker.wait_for_layer_load(name)
+            sampled = [self._forward(name, plan.num_scheduled_tokens[name]) for name in request_ids]
+            if self._driver:
+                for name in _LAYER_NAMES:
+                    self.worker.save_kv_layer(name, self.kv[name], None)
+            transfers = self._driver and self._driver.post_forward(plan.finished_req_ids)
+        output = ModelRunnerOutput(request_ids, sampled, kv_connector_output=transfers)
+        self.scheduler.update_from_output(plan, output)
+
+    def _forward(self, request_id, count):
+        request = self.scheduler.requests[request_id]
+        end = request.num_computed_tokens
+        start = end - count
+        blocks = torch.tensor(self.scheduler.kv_cache_manager.get_block_ids(request_id)[0])
+        slots = (blocks[:, None] * BLOCK + torch.arange(BLOCK)).flatten()[:end]
+        state = hashlib.sha256(self._read(slots[:start]))
+        weights = (self.weights, self._adapter_weights(request.lora_request))
+        rows = bytearray()
+        for position in range(start, end):
+            seed = state.digest() + repr((weights, _input_at(request, position))).encode()
+            # Clearing a bit of each byte keeps every value a finite bfloat16.
+            row = bytes(byte & 0xBF for byte in hashlib.shake_128(seed).digest(_ROW_BYTES))
+            state.update(row)
+            rows += row
+        values = torch.frombuffer(rows, dtype=torch.bfloat16).view(count, LAYERS, 2 * HEAD)
+        for layer, tensor in enumerate(self.kv.values()):
+            tensor.view(-1, 2 * HEAD)[slots[start:]] = values[:, layer]
+        token = [100 + int.from_bytes(state.digest()[:2]) % 30_000] * (end == request.num_tokens)
+        before = self._results.get(request_id, Result(b"", [], 0, start))
+        output = [*request.output_token_ids, *token]
+        self._results[request_id] = Result(
+            self._read(slots), output, before.computed + count, before.hit
+        )
+        return token
+
+    def _read(self, slots):
+        layers = [tensor.view(-1, 2 * HEAD)[slots] for tensor in self.kv.values()]
+        return torch.stack(layers, 1).view(torch.uint8).numpy().tobytes()
+
+    def _adapter_weights(self, lora):
+        """As in vLLM, a slot is read at its first use, and again only when asked."""
+        if lora is None:
+            return None
+        if lora.load_inplace or lora.lora_int_id not in self._adapters:
+            weights = Path(lora.lora_path, "adapter_model.safetensors")
+            self._adapters[lora.lora_int_id] = weights.read_text()
+        return self._adapters[lora.lora_int_id]
+
+    def close(self):
+        if self.worker is None:
+            return
+        self.flush()
+        self.connector.shutdown()
+        self.worker.shutdown()
+        self.worker = None
+
+    def flush(self):
+        """Wait for the in-process engine's writes to its remote store."""
+        backends = self.lmcache.storage_manager.storage_backends if self.path == "inprocess" else {}
+        if remote := backends.get("RemoteBackend"):
+            wait_until(lambda: not remote.put_tasks, "LMCache's last writes")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+
+class WrongKV(AssertionError):
+    """The detector: a request did not end with the KV and the output of a cold run."""
+
+
+def check(engine, cold, request, **how):
+    """Run `request` with the cache and without, and say how many tokens hit."""
+    return same(engine.run(request, **how), cold.run(request, **how)).hit
+
+
+def same(result, cold_result):
+    assert cold_result.hit == 0
+    if (result.kv, result.output) != (cold_result.kv, cold_result.output):
+        raise WrongKV(f"the KV differs from a cold run's, after a hit of {result.hit} tokens")
+    return result
+
+
+def _input_at(request, position):
+    seen = [request.all_token_ids[position]]
+    for feature in request.mm_features:
+        span = feature.mm_position
+        if span.offset <= position < span.offset + span.length:
+            seen.append((feature.mm_hash, position - span.offset, span.length))
+    embeds, mask = request.prompt_embeds, request.prompt_is_token_ids
+    if embeds is not None and position < len(embeds) and not (mask and mask[position]):
+        seen.append(embeds[position].tolist())
+    return seen

@@ -1,0 +1,84 @@
+# ruff: noqa: F401, F811 (fixtures are imported by name)
+"""From entries that LMCache's own connectors wrote, through each phase, to schema 2."""
+
+import pytest
+
+from engines.lmcache.fixtures import cold, folder, mp_server, path, start
+from engines.lmcache.rig import check, prompt, text
+from engines.vllm.builders import lora_request, write_adapter
+from keyengine import Request
+from keyengine.stores import open_store
+from support import run_cli, wait_until
+
+
+def wait_for_legacy(engine, store_url, request):
+    keys = engine.connector.adapter.engine
+    names = keys.stored_names(keys.legacy_keys(request))
+    with open_store(store_url) as store:
+        wait_until(lambda: all(store.contains(names)), "the legacy entries")
+
+
+def hit(engine, cold, request, **how):
+    found = check(engine, cold, request, **how)
+    engine.flush()
+    return found
+
+
+def test_phase_legacy_shares_with_stock_nodes_and_keeps_adapters_out(start, cold, path, tmp_path):
+    lora = lora_request("a", write_adapter(tmp_path / "a", "a"))
+    identity = {"cache_salt": "acme"} if path == "mp" else {"tags": {"team": "a"}}
+    theirs, ours = (prompt(10, ("a", 60), **identity) for _ in range(2))
+    stock = start(stock=True)
+    assert hit(stock, cold, theirs) == 0
+    legacy = start(config={"phase": "legacy"})
+    assert [hit(legacy, cold, request) for request in (theirs, ours)] == [64, 0]
+    assert hit(legacy, cold, theirs, lora=lora) == 0
+    assert legacy.connector.adapter.bypasses == {"legacy_lora": 1}
+    assert hit(stock, cold, ours) == 64
+
+
+def test_dual_drains_so_a_hot_prefix_survives_the_switch(start, cold, tmp_path):
+    lora = lora_request("a", write_adapter(tmp_path / "a", "a"))
+    opening = text(40)
+    hot, unused, new = prompt(opening, ("a", 60)), prompt(70), prompt(70)
+    stock = start(stock=True)
+    hit(stock, cold, hot), hit(stock, cold, unused)
+    native = start()
+    assert hit(native, cold, Request(opening)) == 0  # schema 2 now has the shorter chain
+    clean = {"clean_for": native.connector.adapter.engine.namespace_id}
+    dual = start(config={"phase": "dual", "legacy": clean})
+    assert [hit(dual, cold, request) for request in (hot, new)] == [96, 0]
+    assert hit(dual, cold, hot, lora=lora) == 0
+    assert [hit(native, cold, request) for request in (hot, new, unused)] == [96, 64, 0]
+    assert hit(stock, cold, new) == 0
+
+
+def test_dual_reads_no_legacy_entry_unless_vouched_for_and_writes_one_if_asked(start, cold):
+    old, new, stock = prompt(70), prompt(70), start(stock=True)
+    hit(stock, cold, old)
+    unvouched = start(config={"phase": "dual", "legacy": {"clean_for": "0" * 16}})
+    assert hit(unvouched, cold, old) == 0
+    clean = {"clean_for": unvouched.connector.adapter.engine.namespace_id}
+    hit(start(config={"phase": "dual", "write_legacy": True, "legacy": clean}), cold, new)
+    assert hit(stock, cold, new) == hit(unvouched, cold, new) == 64
+
+
+@pytest.mark.parametrize(
+    ("path", "store"), [("inprocess", "directory"), ("inprocess", "redis"), ("mp", "directory")]
+)
+def test_lmcache_serves_what_migrate_promoted(request, start, cold, folder, store, tmp_path):
+    url, where = str(folder), {}
+    if store == "redis":
+        url = where["lmcache.remote_url"] = request.getfixturevalue("redis_server").url
+    log, config = tmp_path / "log", tmp_path / "keyengine.toml"
+    logged, unlogged = [prompt(70), prompt(10, ("a", 90))], prompt(70)
+    stock = start(where, stock=True)
+    for old in (unlogged, *logged):
+        hit(stock, cold, old)
+    files = {"keyengine.request_log": str(log), "keyengine.write_config": str(config)}
+    legacy = start(where | files, config={"phase": "legacy"})
+    wait_for_legacy(legacy, url, logged[-1])
+    assert [hit(legacy, cold, old) for old in logged] == [64, 96]
+    run_cli("migrate", "apply", "--config", config, "--store", url, "--log", log, "--trust-log")
+    native = start(where)
+    assert [hit(native, cold, old) for old in (*logged, unlogged)] == [64, 96, 0]

@@ -1,0 +1,118 @@
+"""A whole vLLM engine generates on a CPU, with real weights. Run it with `make test-vllm-cpu`."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from engines.lmcache.mp_server import MPServer
+from support import ROOT
+
+VLM = {
+    "model": "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "mm_processor_kwargs": {"do_image_splitting": False},
+    "limit_mm_per_prompt": {"image": 1},
+    "skip_mm_profiling": True,
+}
+LLM = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "enable_lora": True, "max_lora_rank": 8}
+COLOURS = [{"colour": colour} for colour in ("red", "blue", "blue", "red")]
+# bfloat16 sums differ with the length of the batch, so a right hit is close to a cold run.
+CLOSE = 0.25
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    server = MPServer(tmp_path_factory.mktemp("mp") / "store", chunk_size=32, memory_gb=0.2)
+    yield server
+    server.stop()
+
+
+def ours(server, config=None):
+    return {
+        "kv_connector": "KeyEngineMPConnector",
+        "kv_connector_module_path": "keyengine.adapters.lmcache",
+        "kv_connector_extra_config": server.options | {"keyengine.config": config},
+    }
+
+
+@pytest.fixture
+def generate(tmp_path):
+    def run(engine, transfer, asks):
+        job = tmp_path / "job.json"
+        job.write_text(json.dumps({"engine": engine, "transfer": transfer, "asks": asks}))
+        paths = os.pathsep.join(map(str, [ROOT / "tests", ROOT / "examples/vllm_connector"]))
+        script = [sys.executable, "-P", Path(__file__).with_name("generate.py"), job]
+        subprocess.run(script, env=os.environ | {"PYTHONPATH": paths}, check=True, timeout=500)
+        answers = json.loads(job.read_text())["answers"]
+        print("answers:", [(answer["text"], answer["hit"]) for answer in answers])
+        return answers
+
+    return run
+
+
+def distance(answer, cold):
+    """The largest change in the log probability of the cold run's three likeliest first tokens."""
+    likeliest = sorted(cold["logprobs"], key=cold["logprobs"].get)[-3:]
+    gap = max(abs(cold["logprobs"][t] - answer["logprobs"].get(t, -99)) for t in likeliest)
+    print(f"distance: {gap:.3f}")
+    return gap
+
+
+def check_colours(answers):
+    assert [answer["text"] for answer in answers] == ["red", "blue", "blue", "red"]
+    assert [answer["hit"] for answer in answers] == [0, 0, 96, 96]
+    assert distance(answers[2], answers[1]) < CLOSE and distance(answers[3], answers[0]) < CLOSE
+
+
+def test_images_through_an_lmcache_server(generate, server):
+    check_colours(generate(VLM, ours(server), COLOURS))
+
+
+def test_a_blue_image_is_red_with_identity_switched_off(generate, server):
+    blind = {"producers": ["engines.vllm.generate:Blind"]}
+    answers = generate(VLM, ours(server, blind), COLOURS[:2])
+    assert [(answer["text"], answer["hit"]) for answer in answers] == [("red", 0), ("red", 96)]
+
+
+def test_images_through_the_example_connector(generate, tmp_path):
+    transfer = {
+        "kv_connector": "DirectoryConnector",
+        "kv_connector_module_path": "directory_connector",
+        "kv_connector_extra_config": {"store": str(tmp_path / "store")},
+    }
+    check_colours(generate(VLM, transfer, COLOURS))
+
+
+def write_lora(folder, seed):
+    folder.mkdir()
+    settings = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    random, weights = torch.Generator().manual_seed(seed), {}
+    for layer in range(30):
+        name = f"base_model.model.model.layers.{layer}.self_attn.v_proj"
+        weights[f"{name}.lora_A.weight"] = torch.randn(8, 576, generator=random) * 0.1
+        weights[f"{name}.lora_B.weight"] = torch.randn(192, 8, generator=random) * 0.1
+    safetensors.torch.save_file(weights, folder / "adapter_model.safetensors")
+    return [folder.name, seed, str(folder)]
+
+
+def test_stock_lmcache_mixes_adapters_up_and_ours_does_not(generate, server, tmp_path):
+    a, b = write_lora(tmp_path / "a", 1), write_lora(tmp_path / "b", 2)
+    story = "The ferry left the harbour at dawn, and the gulls followed it out to sea. " * 4
+    asks = [{"text": story + "Then the captain", "lora": lora} for lora in (a, b, b)]
+    answers = generate(LLM, ours(server), asks)
+    assert [answer["hit"] for answer in answers] == [0, 0, 64]
+    assert distance(answers[2], answers[1]) < CLOSE
+    stock = {
+        "kv_connector": "LMCacheMPConnector",
+        "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
+        "kv_connector_extra_config": server.options,
+    }
+    _, wrong = generate(LLM, stock, asks[:2])
+    assert wrong["hit"] == 64
+    assert distance(wrong, answers[1]) > CLOSE
