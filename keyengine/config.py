@@ -132,6 +132,15 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 "partial_chunks, separator and layers, or choose another target",
             ),
             (
+                self.phase != "native" and self.legacy.path == "mp" and self.layers is not None,
+                "layers is set, but LMCache's MP keys name no layer; remove it, or set legacy.path",
+            ),
+            (
+                self.phase != "native" and self.legacy.path != "mp" and self.kv_groups > 1,
+                "kv_groups is set, but LMCache's in-process keys name no group; remove it, or set "
+                "legacy.path",
+            ),
+            (
                 for_mp and self.world_size > 255,
                 f"world_size is {self.world_size}; LMCache's MP names hold at most 255 ranks",
             ),

@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Self, overload
 
 from msgspec import Struct
@@ -165,8 +166,7 @@ class Keys(Sequence[CacheEngineKey]):
         """(start, end) in tokens, for each key."""
         if not isinstance(self._cuts, int):
             return list(self._cuts)
-        size, end = self._cuts, self._end
-        return [(start, min(start + size, end)) for start in range(0, end, size)]
+        return list(pairwise([*range(0, self._end, self._cuts), self._end]))
 
     def texts(self) -> list[str]:
         """The text of every key; quicker than `str` on each."""

@@ -13,7 +13,7 @@ _DTYPE_SPELLINGS = {"float16": "half", "float32": "float", "float64": "double"}
 _DTYPES = r"half|bfloat16|float|double|u?int8|int16|int32|int64|bool|fp8_e[0-9a-z]+"
 _DECIMAL = "0|[1-9][0-9]{0,4}"
 _MP = re.compile(
-    r"([^@]+)@([0-9a-f]{8})@(0|[1-9a-f][0-9a-f]{0,3})@((?:[0-9a-f]{2}){8,32})"
+    r"([^@]+)@([0-9a-f]{4})\2@(0|[1-9a-f][0-9a-f]{0,3})@((?:[0-9a-f]{2}){8,32})"
     r"(?:@([^@/\\\0\ud800-\udfff]{1,128}))?"
 )
 _IN_PROCESS = re.compile(
@@ -82,7 +82,7 @@ def parse(text: str) -> tuple[LMCacheScope, int | bytes] | None:
     """The scope and hash of an LMCache key string, or None if it is not one."""
     if match := _MP.fullmatch(text):
         model, rank, group, digits, salt = match.groups()
-        world_size, worker_id = bytes.fromhex(rank)[:2]
+        world_size, worker_id = bytes.fromhex(rank)
         suffix = f"@{salt}" if salt else ""
         scope = LMCacheScope(model, world_size, worker_id, None, None, int(group, 16), suffix)
         return scope, bytes.fromhex(digits)

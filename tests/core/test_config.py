@@ -26,6 +26,8 @@ TEXT = '# é\nmodel = "org/vlm"\nkv_dtype = "bf16"\n\n[namespace]\nnote = """a\n
         ({"hash": "xxh3_128"}, "trusted_clients"),
         ({"phase": "both"}, "phase is 'both'.*'dual'"),
         ({"worker_id": 1}, "below world_size"),
+        ({"phase": "dual", "kv_groups": 2}, "name no group"),
+        ({"phase": "dual", "layers": 2, "legacy": {"path": "mp"}}, "name no layer"),
         ({"write_legacy": True}, "write_legacy"),
         ({"target": "lmcache-mp", "chunk_size": 4}, "8 tokens or more"),
         ({"target": "lmcache-mp", "partial_chunks": True}, "only full chunks"),

@@ -17,7 +17,6 @@ from wire.kit import EVERYTHING, PROMPT, SALT, SMALL, Joined, fill, pack, unpack
 
 ENGINE = KeyEngine(SMALL)
 ROUNDS = 4000
-MP_RANK = re.compile(r"(\A[^@]+@[0-9a-f]{4})[0-9a-f]{4}(?=@)")
 
 
 @pytest.fixture(scope="module")
@@ -169,9 +168,7 @@ def check_name(text):
     if name is not None and name.spelling == "native":
         assert name.scope.prefix + name.hash.hex() == text
     elif name is not None:
-        # An MP rank's low half numbers the worker within its host, which a scope does not keep.
-        spelled, given = (MP_RANK.sub(r"\1", each) for each in (name.scope.spell(name.hash), text))
-        assert spelled == given
+        assert name.scope.spell(name.hash) == text
     return name is not None
 
 
