@@ -79,35 +79,36 @@ def main(out: Path, trace: Path) -> None:
         ]
         return f"| {name} | {' | '.join(rates)} |"
 
-    lines = [
-        "# Audit figures",
-        "",
-        f"Written by `make bench-audit TRACE=...` on {machine()}.",
-        "",
-        "The trace is the conversation trace that the Mooncake authors published (kvcache-ai/Mooncake,",
-        f"Apache-2.0): {result['requests']:,} requests and {result['chunks']:,} chunks of {BLOCK}. It "
-        "holds no identities, so these",
-        "are **synthetic**: half of the conversations get one of two salts, two in five one of two",
-        "adapters, and one in five an image. They show the mechanism, not any real fleet's rate. Most",
-        "conversations share their first chunk, so one wrong hit there spoils all that follows. The",
-        "script works out the hits of schemas 1 and 2 again from the block ids, and they agree.",
-        "",
-        "| schema (in-process) | hits | wrong hits |",
-        "|---|---:|---:|",
-        *(f"| {s['schema']} | {s['hits']:,} | {s['wrong_hits']:,} |" for s in result["schemas"]),
-        "",
-        "Right hits in the second half of the trace, after a switch at its middle:",
-        "",
-        "| identities | no switch | cold switch | `dual` | re-key |",
-        "|---|---:|---:|---:|---:|",
-        day_one("none", plain),
-        day_one("synthetic", result),
-        "",
-        f"A synthetic log of {big['requests']:,} requests and {big['chunks']:,} chunks, three in four "
-        "of them distinct,",
-        f"takes {seconds:.0f} s and a peak of {megabytes:.0f} MB. The goal is under 1 GB.",
-    ]
-    out.write_text("\n".join(lines) + "\n")
+    by_schema = "\n".join(
+        f"| {each['schema']} | {each['hits']:,} | {each['wrong_hits']:,} |"
+        for each in result["schemas"]
+    )
+    out.write_text(f"""# Audit figures
+
+Written by `make bench-audit TRACE=...` on {machine()}.
+
+The trace is the conversation trace that the Mooncake authors published (kvcache-ai/Mooncake,
+Apache-2.0): {result["requests"]:,} requests and {result["chunks"]:,} chunks of {BLOCK}.
+
+It holds no identities, so these are **synthetic**: half of the conversations get one of two salts,
+two in five one of two adapters, and one in five an image. They show the mechanism, not any real
+fleet's rate. The conversations share their first chunk, so one wrong hit there spoils all that
+follows. The script works out the hits of schemas 1 and 2 again from the block ids, and they agree.
+
+| schema (in-process) | hits | wrong hits |
+|---|---:|---:|
+{by_schema}
+
+Right hits in the second half of the trace, after a switch at its middle:
+
+| identities | no switch | cold switch | `dual` | re-key |
+|---|---:|---:|---:|---:|
+{day_one("none", plain)}
+{day_one("synthetic", result)}
+
+A synthetic log of {big["requests"]:,} requests and {big["chunks"]:,} chunks, three in four of them
+distinct, takes {seconds:.0f} s and a peak of {megabytes:.0f} MB. The goal is under 1 GB.
+""")
     print(out.read_text())
 
 
