@@ -30,6 +30,7 @@ sanitize: .venv/.test
 	.ci/sanitize
 
 test-engines: test-vllm-lmcache test-transformers-sdk
+	.venvs/engines/bin/python -m pytest tests/engines/conformance
 
 bench: .venvs/engines/.ready .venvs/sglang/.ready
 	mkdir -p build

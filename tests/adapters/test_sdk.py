@@ -4,8 +4,8 @@ import subprocess
 import sys
 
 import pytest
-from adapters.builders import sdk_request
 
+from adapters.builders import sdk_request
 from keyengine import ConfigError, KeyEngine, KeyEngineError, LoRA, Media, Request, tenant_handle
 from keyengine.adapters import sdk
 from support import make_engine

@@ -3,8 +3,8 @@
 from types import SimpleNamespace
 
 import pytest
-from adapters.builders import hash_words, llm_request, trtllm_request
 
+from adapters.builders import hash_words, llm_request, trtllm_request
 from keyengine import ConfigError, KeyEngine, KeyEngineError, LoRA, Media, Request, adapter_digest
 from keyengine.adapters import sdk, trtllm
 from support import make_engine

@@ -13,6 +13,7 @@ import peft
 import pytest
 import torch
 import transformers
+
 from engines.transformers.builders import (
     LLM,
     TOLERANCE,
@@ -27,7 +28,6 @@ from engines.transformers.builders import (
     square,
     text_inputs,
 )
-
 from keyengine import IdentityError, Media, adapter_digest
 from keyengine.adapters.transformers import PrefixCache, to_request
 from keyengine.stores import open_store

@@ -15,11 +15,11 @@ import pytest
 import requests
 import torch
 import zmq
-from adapters.builders import sdk_request, trtllm_request
 from lmcache.sdk import kvcache
 from lmcache.v1.multiprocess.transfer_context.worker_transfer import create_transfer_context
 from lmcache.v1.multiprocess.transport.factory import RequestClientFactory
 
+from adapters.builders import sdk_request, trtllm_request
 from keyengine import IdentityError, LoRA, Media, Request
 from keyengine.adapters import sdk, trtllm
 from support import (

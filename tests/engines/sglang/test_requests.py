@@ -5,10 +5,10 @@ from array import array
 
 import pytest
 import torch
-from engines.sglang.builders import IMAGE, VIDEO, engine_request, item, make_req
 from sglang.srt.managers.embed_types import PositionalEmbeds
 from sglang.srt.managers.req_types import Modality
 
+from engines.sglang.builders import IMAGE, VIDEO, engine_request, item, make_req
 from keyengine import KeyEngineError, LoRA, Media, Request
 from keyengine.adapters.sglang import to_request
 from support import make_engine, shared_chunks

@@ -6,8 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from engines.sglang.builders import IMAGE, item, make_req
-from engines.sglang.server import PAGE, Server, replace_cuda
 from safetensors.torch import save_file
 from sglang.srt import runtime_context
 from sglang.srt.lora import lora_manager
@@ -19,6 +17,8 @@ from sglang.srt.mem_cache.hicache_storage import PoolName, PoolTransfer
 from sglang.srt.mem_cache.utils import get_hash_str
 from sglang.srt.plugins.hook_registry import HookRegistry
 
+from engines.sglang.builders import IMAGE, item, make_req
+from engines.sglang.server import PAGE, Server, replace_cuda
 from keyengine import ConfigError, Media, Request
 from keyengine.adapters.sglang import plugin, register
 from support import write_config

@@ -6,6 +6,8 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
+
 from engines.transformers.builders import (
     WITH_LOGITS,
     checked,
@@ -15,8 +17,6 @@ from engines.transformers.builders import (
     text_inputs,
     tiny_llm,
 )
-from safetensors.torch import load_file
-
 from keyengine import ConfigError, LoRA, Media, Request, adapter_digest
 from keyengine.adapters.transformers import PrefixCache, to_request
 from keyengine.stores import lookup, open_store
