@@ -229,7 +229,7 @@ def _make_adapter(vllm_config: Any, config: Any) -> VLLMAdapter:
         "path": "inprocess",
         "model": metadata.model_name,
         "algorithm": config.pre_caching_hash_algorithm,
-        "pythonhashseed": os.environ.get("PYTHONHASHSEED"),
+        "pythonhashseed": os.environ.get("PYTHONHASHSEED") or None,
     }
     return VLLMAdapter(vllm_config, legacy=legacy, **fixed)
 

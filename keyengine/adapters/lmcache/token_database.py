@@ -128,7 +128,7 @@ class KeyEngineTokenDatabase(ChainDatabase):
         super().__init__(config, metadata)
         self._engine, ours = engine, engine.config
         needed = settings_of(config, metadata) | {"separator": None}
-        needed["kv_dtype"] = canonical_dtype(needed["kv_dtype"])
+        needed["kv_dtype"] = canonical_dtype(str(metadata.kv_dtype))
         for name, value in needed.items():
             if getattr(ours, name) != value:
                 raise ConfigError(

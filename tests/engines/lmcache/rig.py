@@ -160,7 +160,7 @@ def kv_cache_config(blocks, manager=FullAttentionManager, **params):
 
 
 def engine_config(path, options=None, *, stock=False, prefix_caching=False, transfer=None, **more):
-    """`path` is "inprocess", "mp", or None for no connector."""
+    """`path` is "inprocess", "mp", None for no connector, or any other that `transfer` names."""
     names = {
         "kv_connector": CONNECTORS.get(path),
         "kv_connector_module_path": "keyengine.adapters.lmcache",
@@ -246,7 +246,7 @@ class Engine:
             config, caches, StructuredOutputManager(config), BLOCK, BLOCK
         )
         self.connector = self.scheduler.connector
-        self._results, self._adapters = {}, {}
+        self._results, self._adapters, self._sampled, self._unreported = {}, {}, {}, []
         self.before_worker = None  # called between the scheduler's step and the worker's
 
     def add(self, request, **how):
@@ -265,7 +265,7 @@ class Engine:
         return [self.result(request) for request in built]
 
     def result(self, built):
-        return self._results.pop(built.request_id)
+        return self._results.pop(built.request_id)._replace(output=list(built.output_token_ids))
 
     def drain(self, until=None):
         """Step until all requests are done and their blocks free."""
@@ -290,7 +290,7 @@ class Engine:
         if not request_ids:
             time.sleep(0.001)
             idle = self._driver.no_forward(plan) if self._driver else ModelRunnerOutput([])
-            self.scheduler.update_from_output(plan, idle)
+            self._report(plan, idle)
             return
         with set_forward_context({}, self.config):
             if self._driver:
@@ -303,7 +303,13 @@ class Engine:
                     self.worker.save_kv_layer(name, self.kv[name], None)
             transfers = self._driver and self._driver.post_forward(plan.finished_req_ids)
         output = ModelRunnerOutput(request_ids, sampled, kv_connector_output=transfers)
-        self.scheduler.update_from_output(plan, output)
+        self._report(plan, output)
+
+    def _report(self, plan, output):
+        """With async scheduling the next step is planned before this one's output is seen."""
+        self._unreported.append((plan, output))
+        while len(self._unreported) > self.config.scheduler_config.async_scheduling:
+            self.scheduler.update_from_output(*self._unreported.pop(0))
 
     def _forward(self, request_id, count):
         request = self.scheduler.requests[request_id]
@@ -315,7 +321,9 @@ class Engine:
         weights = (self.weights, self._adapter_weights(request.lora_request))
         rows = bytearray()
         for position in range(start, end):
-            seed = state.digest() + repr((weights, _input_at(request, position))).encode()
+            is_known = position < request.num_tokens
+            token = request.all_token_ids[position] if is_known else self._sampled[request_id]
+            seed = state.digest() + repr((weights, token, _media_at(request, position))).encode()
             # Clearing a bit of each byte keeps every value a finite bfloat16.
             row = bytes(byte & 0xBF for byte in hashlib.shake_128(seed).digest(_ROW_BYTES))
             state.update(row)
@@ -323,13 +331,14 @@ class Engine:
         values = torch.frombuffer(rows, dtype=torch.bfloat16).view(count, LAYERS, 2 * HEAD)
         for layer, tensor in enumerate(self.kv.values()):
             tensor.view(-1, 2 * HEAD)[slots[start:]] = values[:, layer]
-        token = [100 + int.from_bytes(state.digest()[:2]) % 30_000] * (end == request.num_tokens)
         before = self._results.get(request_id, Result(b"", [], 0, start))
-        output = [*request.output_token_ids, *token]
-        self._results[request_id] = Result(
-            self._read(slots), output, before.computed + count, before.hit
+        self._results[request_id] = before._replace(
+            kv=self._read(slots), computed=before.computed + count
         )
-        return token
+        if end < request.num_tokens:
+            return []
+        self._sampled[request_id] = 100 + int.from_bytes(state.digest()[:2]) % 30_000
+        return [self._sampled[request_id]]
 
     def _read(self, slots):
         layers = [tensor.view(-1, 2 * HEAD)[slots] for tensor in self.kv.values()]
@@ -348,8 +357,10 @@ class Engine:
         if self.worker is None:
             return
         self.flush()
-        self.connector.shutdown()
-        self.worker.shutdown()
+        # LMCache's in-process connector would end the ZMQ context of the whole process.
+        if not hasattr(self.worker, "_lmcache_engine"):
+            self.connector.shutdown()
+            self.worker.shutdown()
         self.worker = None
 
     def flush(self):
@@ -381,8 +392,8 @@ def same(result, cold_result):
     return result
 
 
-def _input_at(request, position):
-    seen = [request.all_token_ids[position]]
+def _media_at(request, position):
+    seen = []
     for feature in request.mm_features:
         span = feature.mm_position
         if span.offset <= position < span.offset + span.length:

@@ -88,16 +88,35 @@ def test_streamed_parts_are_stored_with_their_media(start, cold):
     whole = {}
     for image in "ab":
         session = engine.add(opening, resumable=True, max_tokens=3)
-        waiting = RequestStatus.WAITING_FOR_STREAMING_REQ
-        engine.drain(until=lambda session=session: session.status == waiting)
+        engine.drain(until=lambda: engine.scheduler.num_waiting_for_streaming_input)
         kept = session.output_token_ids[:2]
         engine.add(prompt(part, (image, 50)), request_id=session.request_id, resumable=True)
-        engine.drain(until=lambda session=session: session.status == waiting)
+        engine.drain(until=lambda: engine.scheduler.num_waiting_for_streaming_input)
         whole[image] = prompt(opening.tokens.tolist(), kept, part, (image, 50))
         assert engine.result(session).kv == cold.run(whole[image]).kv
         engine.scheduler.finish_requests(session.request_id, RequestStatus.FINISHED_ABORTED)
         engine.drain()
     assert [check(engine, cold, request) for request in whole.values()] == [96, 96]
+
+
+def test_async_scheduling_under_memory_pressure(start, cold, path):
+    option = "lmcache.mp.save_decode_cache" if path == "mp" else "lmcache.save_decode_cache"
+    limits = {"async_scheduling": True, "max_num_batched_tokens": 100}
+    engine = start({option: True}, blocks=30, prefix_caching=True, scheduler=limits)
+    opening, after = text(37), text(9)
+    requests = [prompt(opening, (f"image {n % 5}", 50), after) for n in range(12)]
+    expected = cold.run_all(requests, max_tokens=50)
+    for _ in range(2):
+        built = [engine.add(request, max_tokens=50) for request in requests]
+        engine.drain()
+        assert any(request.num_preemptions for request in built)
+        for request, cold_result in zip(built, expected, strict=True):
+            same(engine.result(request), cold_result)
+    engine.flush()
+    reader = start()
+    for request, result in zip(requests[:5], expected, strict=False):
+        continued = request.replace(tokens=request.tokens.tolist() + result.output)
+        assert check(reader, cold, continued) == 128
 
 
 def test_generated_tokens_are_stored_only_when_asked(start, cold, path):
@@ -209,6 +228,37 @@ def test_no_pin_outlives_its_request(start):
     engine.drain()
     memory = engine.lmcache.storage_manager.storage_backends["LocalCPUBackend"].hot_cache
     assert len(memory) == 3 and not any(chunk.is_pinned for chunk in memory.values())
+
+
+@pytest.mark.parametrize("path", ["mp"])
+def test_no_lock_outlives_its_request(start, folder):
+    engine, request = start(blocks=8, prefix_caching=True), prompt(100)
+    engine.run(request)
+    wait_for_store(engine, folder, request)
+    engine.run(request)  # vLLM's own cache has it all, so the server's hit goes unused
+    running, waiting = engine.add(prompt(100), max_tokens=12), engine.add(request)
+    engine.drain(until=lambda: running.num_output_tokens > 9)  # no room for the second
+    engine.scheduler.finish_requests(waiting.request_id, RequestStatus.FINISHED_ABORTED)
+    engine.drain()
+    keys = engine.connector.adapter.engine
+    with open_store(folder) as store:
+        store.delete(store.find(keys.stored_names(keys.keys(request))))
+    engine.connector._server.reset_cache()  # drops all that is not locked
+    assert start().run(request).hit == 0
+
+
+@in_process
+def test_a_request_can_limit_what_it_stores(start, cold):
+    engine = start({"lmcache.priority_limit": 1})
+    for configs, priority, hit in (
+        ({"lmcache.skip_save": True}, 0, 0),
+        ({"lmcache.max_offload_tokens": 40}, 0, 32),
+        ({}, 2, 0),
+        ({}, 1, 64),
+    ):
+        request = prompt(70)
+        engine.run(request.replace(request_configs=configs), priority=priority)
+        assert check(engine, cold, request) == hit
 
 
 def connect(config, role=KVConnectorRole.SCHEDULER, caches=None):

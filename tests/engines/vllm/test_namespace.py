@@ -156,6 +156,5 @@ def test_the_written_config_reads_back_and_can_be_given_back(tmp_path):
     options = {"keyengine.write_config": file, "keyengine.config": {"namespace": notes}}
     config = VLLMAdapter(build_config(VLM, options=options), chunk_size=64).engine.config
     assert Config.load(file) == config
-    assert (
-        VLLMAdapter(build_config(VLM, options={"keyengine.config": file})).engine.config == config
-    )
+    again = VLLMAdapter(build_config(VLM, options={"keyengine.config": file}))
+    assert again.engine.config == config
