@@ -18,6 +18,7 @@ from keyengine.schema.legacy import LegacyKeys, LegacySchema
 from keyengine.schema.segmented import Segmented
 from keyengine.schema.targets import Target
 from keyengine.schema.v2 import Hasher, layout_id
+from keyengine.tokens import TOKEN_BYTES
 
 
 class Keyer:
@@ -73,5 +74,8 @@ class Keyer:
         lost = lost_by_legacy_key(config, identity, extras) if self.uses_legacy else "not_clean"
         if lost is not None:
             return Plan(current, current, lost)
-        both = (*current, legacy_keys())
+        old = legacy_keys()
+        if config.separator and old.spans[-1][1] * TOKEN_BYTES > len(old.packed_tokens):
+            return Plan(current, current, "separator")  # overlapping matches moved LMCache's spans
+        both = (*current, old)
         return Plan(both, both if config.phase == "legacy" or config.write_legacy else current)

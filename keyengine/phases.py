@@ -15,9 +15,7 @@ from keyengine.producers.loader import BUILT_IN
 from keyengine.producers.mm_hash import is_client_uuid, is_counter_id
 from keyengine.request import Request
 from keyengine.schema.legacy import LegacyKeys, is_mp_salt
-
-# "@" and "%" are LMCache's unescaped delimiters, and its file names spell "/" as "-SEP-".
-_AMBIGUOUS_IN_TAGS = ("@", "%", "-SEP-")
+from keyengine.schema.lmcache_names import through_file_name
 
 
 class Plan(Struct, frozen=True):
@@ -46,7 +44,7 @@ def lost_by_legacy_key(config: Config, request: Request, extras: Sequence[Extra]
         return "plugin"
     if config.lookahead:
         return "lookahead"
-    if salt is not None and not (is_mp and is_mp_salt(salt) and "-SEP-" not in salt):
+    if salt is not None and not (is_mp and is_mp_salt(salt) and through_file_name(salt) == salt):
         return "cache_salt"
     if request.tags and (is_mp or not _tags_read_back(request)):
         return "tags"
@@ -63,7 +61,11 @@ def lost_media(request: Request, schema: int) -> tuple[int, str] | None:
         if schema == 0:
             return item.offset, "media_16_bit"
         # Substitution forgets the span's tokens and length, which only a content id determines.
-        if is_client_uuid(item.identifier) or is_counter_id(item.identifier):
+        seen = item.legacy_identifier or item.identifier
+        is_chosen = any(
+            is_client_uuid(id_) or is_counter_id(id_) for id_ in (seen, item.identifier)
+        )
+        if is_chosen or not seen.endswith(item.identifier):
             return item.offset, "media_uuid"
         if following is not None and following.offset < item.end:
             return item.offset, "overlapping_media"
@@ -71,9 +73,9 @@ def lost_media(request: Request, schema: int) -> tuple[int, str] | None:
 
 
 def _tags_read_back(request: Request) -> bool:
-    # LMCache prints values, so 1 and "1" would share an entry.
+    # LMCache prints values, so 1 and "1" would share an entry. It does not escape its delimiters.
     return all(
-        isinstance(part, str) and not any(mark in part for mark in _AMBIGUOUS_IN_TAGS)
+        isinstance(part, str) and not {"@", "%"} & set(part) and through_file_name(part) == part
         for pair in request.tags.items()
         for part in pair
     )

@@ -25,7 +25,7 @@ from keyengine.identity import LoRA
 from keyengine.migration import Migration, Report
 from keyengine.migration.promote import Progress
 from keyengine.migration.reports import REASONS
-from keyengine.stores.inventory import Tally
+from keyengine.stores.inventory import Tally, holdings
 from keyengine.textfile import READ_ERRORS, open_text
 
 
@@ -128,7 +128,7 @@ def _read_digests(file: IO[bytes]) -> dict[str, str]:
         digests = msgspec.convert(parsed, dict[str, str])
         for name, digest in digests.items():
             LoRA(name, digest)
-    except (*READ_ERRORS, ValueError, RecursionError, RequestError) as error:
+    except (*READ_ERRORS, msgspec.DecodeError, ValueError, RecursionError, RequestError) as error:
         raise ConfigError(
             f'--lora-digests must map names to digests, as in {{"sql": "ab12"}}: {error}'
         ) from None
@@ -147,6 +147,11 @@ def _print_report(report: Report) -> None:
         ["legacy entries", ">entries", ">bytes"],
         [(words, tally.entries, size_text(tally.bytes)) for words, tally in rows],
     )
+    if report.withdrawn:
+        print(
+            f"\nThis log contradicts {report.withdrawn:,} earlier promotion(s), which may be wrong "
+            f"hits. They {'were' if report.applied else 'would be'} withdrawn."
+        )
     for note in report.notes:
         print(f"\n{printable(note)}")
 
@@ -168,7 +173,9 @@ def verify(engine: KeyEngine, store_url: str, as_json: bool) -> None:
         print_table(["promoted entries", ">"], rows)
     for name in result.examples:
         warn(f"damaged, so delete it: {name}")
-    if result.missing or not result.is_complete:
+    if result.missing:
+        warn("apply would promote the missing entries again, those of an erased tenant too")
+    if not result.is_complete:
         warn("the migration is not complete; run `keyengine migrate apply`")
     if not result.passed:
         sys.exit(FAILED)
@@ -196,6 +203,8 @@ def prune(engine: KeyEngine, store_url: str, as_json: bool, yes: bool, dry_run: 
         migration = Migration(engine, store)
         tally = migration.prune(dry_run=True)
         warn(f"this deployment has {_count(tally)} under legacy keys; other names are left alone")
+        current = sum(h.entries for h in holdings(store) if h.namespace == engine.namespace_id)
+        warn(f"its namespace has {current:,} entries under schema 2, and only those will hit")
         if engine.config.phase != "native":
             warn(f"the config is in phase {engine.config.phase!r}, in which nodes still read them")
         if tally.entries and not dry_run:

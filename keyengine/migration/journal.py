@@ -36,6 +36,10 @@ class Journal:
     def rewrite_last(self, promotions: Sequence[Promotion]) -> None:
         self._store.write_record(self._pages[-1], zlib.compress(msgspec.json.encode(promotions), 1))
 
+    def strike(self, promotions: Sequence[Promotion]) -> None:
+        """Record that these were removed again, as entries with no version."""
+        self.append([made._replace(version="") for made in promotions])
+
     def batches(self) -> Iterator[list[Promotion]]:
         """Each target once, as it was last made: a resumed run lists some a second time."""
         with closing(scratch_database(cache_megabytes=64)) as database:
@@ -44,7 +48,10 @@ class Journal:
             )
             for page in self._pages:
                 database.executemany("INSERT INTO made VALUES (?, ?, ?, ?, ?)", self._read(page))
-            rows = database.execute("SELECT max(rowid), * FROM made GROUP BY target, target_form")
+            rows = database.execute(
+                "SELECT * FROM (SELECT max(rowid), * FROM made GROUP BY target, target_form) "
+                "WHERE version != ''"
+            )
             while batch := rows.fetchmany(PAGE_SIZE):
                 yield [Promotion(*row[1:]) for row in batch]
 
@@ -52,7 +59,7 @@ class Journal:
         try:
             content = zlib.decompress(self._store.read_record(page) or b"")
             return msgspec.json.decode(content, type=list[Promotion])
-        except (zlib.error, ValueError):
+        except (zlib.error, msgspec.DecodeError):
             raise MigrationError(
                 f"the record {page} of the store {self._store.url} is damaged; restore it, or undo "
                 "the migration with `keyengine store erase --namespace`, and remove the record"

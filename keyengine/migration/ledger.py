@@ -19,11 +19,12 @@ from keyengine.migration.script import Verdict
 from keyengine.request import Request
 from keyengine.schema.legacy import LegacyKeys
 from keyengine.schema.lmcache_hash import ChunkHash
-from keyengine.schema.lmcache_names import LMCacheScope
+from keyengine.schema.lmcache_names import LMCacheScope, through_file_name
 from keyengine.schema.targets import StoredName, Target
 from keyengine.scratch import scratch_database, select_in
 from keyengine.stores import Entry, Store
 
+_LONGEST_REQUEST_SECONDS = 3600  # a request may be logged when it ends, after it has written
 _FLUSH_AT = 50_000
 _TABLES = """
 CREATE TABLE claims (id PRIMARY KEY, hash, tenant, vouched, flaw) WITHOUT ROWID;
@@ -71,13 +72,17 @@ class Ledger:
         self._hints: dict[bytes, str] = {}
         self._links: set[tuple[bytes, bytes]] = set()
         self._scopes: dict[tuple[Any, ...], Scope] = {}
+        self._log_start: float | None = None
         self._log_end: float | None = None
+        self._is_clean = config.legacy.clean_for == engine.namespace_id
+        self._older_than_log = 0
         self._is_settled = self._any_judged = self._any_matched = False
 
     def saw(self, request: Request, timestamp: float | None) -> None:
         """Note a logged request, whether or not it wrote anything."""
         self._profiles.sample(request)
         if timestamp is not None:
+            self._log_start = min(timestamp, self._log_start or timestamp)
             self._log_end = max(timestamp, self._log_end or timestamp)
 
     def record(self, old: LegacyKeys, new: Keys | None, *, vouched: bool, doubt: str) -> None:
@@ -118,7 +123,7 @@ class Ledger:
     def _distrust_lookalikes(self, old: LegacyKeys) -> None:
         # In a file name, "/" becomes "-SEP-" or "-", so two tags or salts can meet in one file.
         suffix = old.scope.suffix
-        for other in {suffix.replace("-SEP-", "/"), suffix.replace("/", "-")} - {suffix}:
+        for other in {through_file_name(suffix), suffix.replace("/", "-")} - {suffix}:
             self._claims += [
                 (_entry_id(chunk_hash, other), None, None, False, "ambiguous_writer")
                 for chunk_hash in old.hashes
@@ -172,6 +177,8 @@ class Ledger:
             return Verdict(reason="not_vouched")
         if self._log_end is not None and (entry.modified or 0) > self._log_end:
             return Verdict(reason="newer_than_log")
+        if entry.modified and self._log_start:
+            self._older_than_log += entry.modified < self._log_start - _LONGEST_REQUEST_SECONDS
         shard = name.scope.worker_id, name.scope.layer, name.scope.group
         if shard not in self._scopes:
             self._scopes[shard] = self._scope.for_shard(*shard)
@@ -179,6 +186,12 @@ class Ledger:
         return Verdict(self._target.spell(scope, [new_hash])[0])
 
     def advice(self, store: Store) -> list[str]:
+        if self._older_than_log and not self._is_clean:
+            return [
+                f"WARNING: {self._older_than_log:,} of the entries to promote were written before "
+                "this log begins, so it cannot show their writers as --trust-log declares. Go on "
+                "only if you know from elsewhere that no other adapter, salt or weights made them."
+            ]
         return self._profiles.advice(store) if self._any_judged and not self._any_matched else []
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ from keyengine.scratch import scratch_database
 from keyengine.stores import Entry, Store
 
 Progress: TypeAlias = Callable[[str, int, int | None], None]  # stage, done, total if known
+_NO_EVIDENCE = ("not_in_log", "not_vouched", "other_deployment")
 _Move: TypeAlias = tuple[Entry, str]
 
 
@@ -20,7 +21,7 @@ class Promotions:
 
     def __init__(self, store: Store, report: Report, progress: Progress) -> None:
         self._store, self._report, self._progress = store, report, progress
-        self._count = 0
+        self.count = 0
         self._database = scratch_database(cache_megabytes=16)
         self._database.execute("CREATE TABLE moves (name, form, size, version, new_name)")
 
@@ -37,7 +38,7 @@ class Promotions:
                 else:
                     chosen.append((entry.name, entry.form, entry.size, entry.version, new_name))
             self._database.executemany("INSERT INTO moves VALUES (?, ?, ?, ?, ?)", chosen)
-            self._count += len(chosen)
+            self.count += len(chosen)
             judged += len(batch)
             self._progress("scanning the store", judged, None)
 
@@ -82,7 +83,7 @@ class Promotions:
                     moves.append((Entry(name, form, size, version=version), new_name))
             yield moves
             done += len(batch)
-            self._progress(stage, done, self._count)
+            self._progress(stage, done, self.count)
 
     def _with_versions(self, moves: list[_Move]) -> list[_Move]:
         """Where the scan saw a version, that one was judged, and only it may be copied."""
@@ -101,13 +102,15 @@ class Promotions:
         self._database.close()
 
 
-def count_contradicted(journal: Journal, judge: Judge) -> int:
-    """How many earlier promotions this judge would not stand behind."""
-    count = 0
+def contradicted(journal: Journal, judge: Judge) -> Iterator[list[Promotion]]:
+    """The earlier promotions that this judge has evidence against, in batches."""
     for batch in journal.batches():
         known = [(made, name) for made in batch if (name := read_name(made.source))]
         verdicts = judge.judge([(Entry(made.source, made.source_form, 0), n) for made, n in known])
-        for (made, _), (new_name, reason) in zip(known, verdicts, strict=True):
-            is_neutral = reason in ("not_in_log", "not_vouched", "other_deployment")
-            count += not is_neutral and new_name != made.target
-    return count
+        doubtful = [
+            made
+            for (made, _), (new_name, reason) in zip(known, verdicts, strict=True)
+            if new_name != made.target and reason not in _NO_EVIDENCE
+        ]
+        if doubtful:
+            yield doubtful

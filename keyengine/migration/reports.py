@@ -31,6 +31,7 @@ class Report(Struct):
     promoted: Tally = field(default_factory=Tally)
     already_promoted: Tally = field(default_factory=Tally)
     skipped: dict[str, Tally] = {}
+    withdrawn: int = 0  # earlier promotions that this log contradicts
     notes: list[str] = []
     unreadable_lines: int = 0
     log_errors: list[str] = []  # the first few

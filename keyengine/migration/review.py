@@ -39,6 +39,10 @@ def verify(store: Store, batch: Sequence[Promotion], result: Verification) -> No
                 result.examples.append(made.target)
 
 
+def has_lost_a_source(store: Store, batch: Sequence[Promotion]) -> bool:
+    return any(target and not source for _, source, target in _as_found(store, batch))
+
+
 def undo(store: Store, batch: Sequence[Promotion], result: Rollback) -> None:
     doomed = []
     for made, source, target in _as_found(store, batch):

@@ -11,9 +11,9 @@ from keyengine.logs import LogEntry
 from keyengine.migration import review
 from keyengine.migration.deployment import LegacyShare, deployment_id
 from keyengine.migration.journal import Journal, Promotion
-from keyengine.migration.promote import Progress, Promotions, count_contradicted
+from keyengine.migration.promote import Progress, Promotions, contradicted
 from keyengine.migration.reports import Report, Rollback, Status, Verification
-from keyengine.migration.script import Context, Script, load_scripts
+from keyengine.migration.script import Context, Judge, Script, load_scripts
 from keyengine.scratch import scratch_errors
 from keyengine.stores import Store
 from keyengine.stores.inventory import Tally, delete_counting, holdings
@@ -89,7 +89,7 @@ class Migration:
         result = Rollback()
         with self._store.lock() as check_lock, scratch_errors():
             steps = self._steps()
-            if "pruned" in steps.values():
+            if self._holds_only_copies():
                 raise MigrationError(
                     "the legacy entries were pruned, so the promoted ones are the only copies; to "
                     "delete them anyway, use `keyengine store erase --namespace`"
@@ -140,25 +140,50 @@ class Migration:
                     f"hide a writer, so nothing was changed; the first is {report.log_errors[0]}"
                 )
             for script, judge in zip(self._scripts, judges, strict=True):
-                journal = self._journal(script)
-                promotions = Promotions(self._store, report, self._progress)
-                cleanup.callback(promotions.close)
-                if judge is not None:
-                    promotions.choose(judge, max(script.from_schema, 1))
-                    report.notes += judge.advice(self._store)
-                    if contradicted := count_contradicted(journal, judge):
-                        context.note(
-                            f"WARNING: this log contradicts {contradicted:,} earlier promotion(s), "
-                            "which may be wrong hits. Run rollback, then apply with all the logs."
-                        )
-                if check_lock is None:
-                    promotions.preview()
-                    continue
-                was_pruned = self._steps().get(script.name) == "pruned"
-                self._mark(script, "pruned" if was_pruned else "started")
-                promotions.make(journal, check_lock)
-                self._mark(script, "pruned" if was_pruned else "applied")
+                self._run_script(script, judge, report, check_lock)
         return report
+
+    def _run_script(
+        self,
+        script: Script,
+        judge: Judge | None,
+        report: Report,
+        check_lock: Callable[[], None] | None,
+    ) -> None:
+        journal = self._journal(script)
+        with closing(Promotions(self._store, report, self._progress)) as promotions:
+            if judge is not None:
+                promotions.choose(judge, max(script.from_schema, 1))
+                report.notes += judge.advice(self._store)
+                for batch in contradicted(journal, judge):
+                    report.withdrawn += len(batch)
+                    if check_lock is not None:
+                        review.undo(self._store, batch, Rollback())
+                        journal.strike(batch)
+            status = self._steps().get(script.name)
+            if judge and report.requests and report.skipped and not (promotions.count or status):
+                # A wrong profile or a missing declaration must not clear the way for prune.
+                report.notes.append(
+                    "With nothing to promote, the step is not recorded as applied. To give these "
+                    "entries up, run apply without --log."
+                )
+                return
+            if check_lock is None:
+                promotions.preview()
+                return
+            self._mark(script, "pruned" if status == "pruned" else "started")
+            promotions.make(journal, check_lock)
+            self._mark(script, "pruned" if status == "pruned" else "applied")
+
+    def _holds_only_copies(self) -> bool:
+        if "pruned" in self._steps().values():
+            return True
+        # Another target or namespace may have pruned the same legacy entries.
+        return any(step.status == "pruned" for step in read_state(self._store).steps) and any(
+            review.has_lost_a_source(self._store, batch)
+            for script in self._known_scripts
+            for batch in self._journal(script).batches()
+        )
 
     def _journal(self, script: Script) -> Journal:
         return Journal(self._store, script.name, self._deployment)

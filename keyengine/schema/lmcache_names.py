@@ -74,6 +74,11 @@ class LMCacheScope(Struct, frozen=True):
         )
 
 
+def through_file_name(text: str) -> str:
+    """`text` as it reads back from a file name, in which LMCache spells "/" as "-SEP-"."""
+    return text.replace("/", "-SEP-").replace("-SEP-", "/")
+
+
 def is_mp_name(text: str) -> bool:
     return _MP.fullmatch(text) is not None
 

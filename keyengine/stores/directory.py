@@ -35,8 +35,9 @@ def file_name(name: str, form: str) -> str:
 def _forms(name: str) -> tuple[str, ...]:
     if "@" not in name:
         return ("",)
-    # Local disk would spell a tag "a/b" as it does "a-b".
-    return (_FS,) if "/" in name.partition("@")[2] else (_FS, LOCAL_DISK)
+    # Local disk spells the tags "a/b" and "a-b" alike, so either could be the other's entry.
+    tags = name.partition("@")[2].split("@", 4)[4:] if "%" in name else []
+    return (_FS,) if tags and {"/", "-"} & set(tags[0]) else (_FS, LOCAL_DISK)
 
 
 def _entry(name: str, form: str, info: os.stat_result) -> Entry:

@@ -17,7 +17,7 @@ from keyengine.batches import batched
 from keyengine.errors import StoreError
 from keyengine.schema.targets import StoredName
 from keyengine.stores.base import CopyOutcome, Entry, Store, check_name
-from keyengine.stores.redis_names import RECORDS, recognise_key, usual_form, values_of
+from keyengine.stores.redis_names import RECORDS, recognise_key, usual_form, values_of, without_part
 
 _BATCH = 1000
 _VERSION_BYTES = 64
@@ -120,7 +120,12 @@ class RedisStore(Store):
     ) -> list[Any]:
         forms = list(map(usual_form, names))
         found = ask(names, forms)
-        again = [index for index, form in enumerate(forms) if form and not found[index]]
+        # As one value, a name that ends like half of a pair would find another entry's half.
+        again = [
+            index
+            for index, name in enumerate(names)
+            if forms[index] and not found[index] and without_part(name) == name
+        ]
         for index, answer in zip(
             again, ask([names[i] for i in again], [""] * len(again)), strict=True
         ):

@@ -43,7 +43,7 @@ def read_state(store: Store) -> StoreState:
                 reason="store_version",
             )
         return msgspec.convert(head, StoreState)
-    except (ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise StoreError(
             f"the state record of the store {store.url} is damaged ({error}); restore it, or "
             "remove it and run `keyengine migrate apply` again",

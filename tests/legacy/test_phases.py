@@ -66,9 +66,14 @@ MP = {"legacy": {"path": "mp"}}
         (MP, {"cache_salt": "a/b"}, "cache_salt"),
         (MP, {"cache_salt": "a"}, None),
         (MP, {"tags": {"a": "b"}}, "tags"),
-        *(({}, {"tags": {"a": value}}, "tags") for value in ("b@c", "b%c", "b-SEP-c", 1)),
+        *(
+            ({}, {"tags": {"a": value}}, "tags")
+            for value in ("b@c", "b%c", "b-SEP-c", "b-SEP/c", 1)
+        ),
         ({}, {"tags": {"a%b": "c"}}, "tags"),
-        ({}, {"tags": {"a": "b"}}, None),
+        ({}, {"tags": {"a": "b/c"}}, None),
+        ({}, {"mm": [Media("a", 0, 9, legacy_identifier="uuid:a")]}, "media_uuid"),
+        ({}, {"mm": [Media("a", 0, 9, legacy_identifier="other")]}, "media_uuid"),
         ({}, {"mm": [Media("b", 8, 9), Media("a", 0, 9)]}, "overlapping_media"),
         ({}, {"mm": [Media("b", 9, 9), Media("a", 0, 9)]}, None),
         (MP, {"mm": [Media("uuid:1", 0, 9)], "cache_salt": "a"}, "media_uuid"),
@@ -82,6 +87,12 @@ def test_a_request_uses_legacy_keys_only_if_they_carry_all_its_identity(settings
     assert schemas(engine_in("legacy", **settings), request) == (old, old, reason)
     dual = engine_in("dual", write_legacy=True, **settings)
     assert schemas(dual, request) == ([2, *old], [2, *old], reason)
+
+
+def test_segments_whose_legacy_spans_drift_use_no_legacy_key():
+    engine = engine_in("dual", separator=[9, 9])
+    assert schemas(engine, Request([1, 9, 9, 9, 3])) == ([2], [2], "separator")
+    assert schemas(engine, Request([1, 9, 9, 3, 9, 9])) == ([2, 1], [2], None)
 
 
 def test_schema_1_keeps_the_id_that_lmcache_saw_and_schema_2_ignores_it():

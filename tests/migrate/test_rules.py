@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from keyengine import ConfigError, LoRA, Media, Request
+from keyengine import ConfigError, LoRA, Media, MigrationError, Request
+from keyengine.logs import read_log
 from keyengine.stores import lookup, open_store
 from migrate.fleet import Deployment, contents, plain_records, reasons
 from support import write_log
@@ -85,7 +86,7 @@ def test_a_writer_that_cannot_be_keyed_spoils_its_entries(deploy, other):
     assert reasons(site.apply()) == {"no_schema_2_key": 1, "ambiguous_ancestor": 3}
 
 
-@pytest.mark.parametrize(("one", "other", "local_disk"), [("a/b", "a-SEP-b", False), ("a/b", "a-b", True)])
+@pytest.mark.parametrize(("one", "other", "local_disk"), [("a/b", "a-SEP-b", False), ("x/SEP-y", "x-SEP/y", False), ("a/b", "a-b", True)])
 def test_tags_that_meet_in_one_file_name_are_ambiguous(deploy, one, other, local_disk):
     records = [{"tokens": P, "tags": {"t": value}} for value in (one, other)]
     assert reasons(deploy(records, local_disk=local_disk).apply()) == {"ambiguous_writer": 4}
@@ -114,11 +115,42 @@ def test_adapter_names_are_mapped_to_digests(deploy):
     assert site.cached(Request(P, lora="sql")) == [False] * 4
 
 
-def test_a_later_log_that_contradicts_a_promotion_says_so(deploy):
-    site = deploy([{"tokens": P}])
-    assert site.apply().notes == site.apply().notes == []
+def test_a_promotion_that_a_later_log_contradicts_is_withdrawn(deploy):
+    site = deploy([{"tokens": P}, {"tokens": P[::-1]}])
+    assert site.apply().withdrawn == site.apply().withdrawn == 0
     write_log(site.log, [{"tokens": P}, {"tokens": P[:8], "cache_salt": "a"}])
-    assert "contradicts 4 earlier promotion" in site.apply().notes[0]
+    assert site.migration().plan(read_log(site.log)).withdrawn == 4
+    assert site.cached(Request(P)) == [True] * 4
+    assert (site.apply().withdrawn, site.apply().withdrawn) == (4, 0)
+    assert site.cached(Request(P)) + site.cached(Request(P[::-1])) == [False] * 4 + [True] * 4
+    result = site.migration().verify()
+    assert result.passed and result.equal == 4
+
+
+def test_trusting_a_log_for_entries_older_than_it_gets_a_warning(deploy):
+    site = deploy([{"tokens": P, "timestamp": time.time() + 86_400}])
+    assert "4 of the entries to promote were written before this log" in site.apply().notes[0]
+    write_log(site.log, [{"tokens": P, "timestamp": time.time() + 60}])
+    assert site.apply().notes == []
+
+
+def test_a_run_that_promotes_nothing_does_not_clear_the_way_for_prune(deploy):
+    site = deploy([{"tokens": P}])
+    site.apply(engine=site.engine.derive(legacy={"vllm": True, "pythonhashseed": "0"}))
+    site.apply(trust_log=False)
+    assert site.migration().status().pending
+    site.migration().apply()
+    assert site.migration().prune().entries == 4
+
+
+def test_no_rollback_once_another_target_has_pruned_the_sources(deploy):
+    site = deploy([{"tokens": P}])
+    other = site.engine.derive(target="lmcache-inprocess")
+    site.apply()
+    site.apply(engine=other)
+    site.migration(other).prune()
+    with pytest.raises(MigrationError, match="only copies"):
+        site.migration().rollback()
 
 
 def test_segments_are_promoted_unless_they_follow_a_doubtful_one(deploy):

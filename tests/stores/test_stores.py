@@ -59,6 +59,13 @@ def test_lmcache_s_own_layout_is_read(store, store_url, path, identity):
     assert (entry.name, name.schema, name.namespace) == (names[0], 1, "org/vlm")
 
 
+def test_a_tag_never_finds_the_entry_of_one_that_is_stored_alike(redis_server, tmp_path):
+    for url, written, asked in ((redis_server.url, "a", "akv_bytes"), (tmp_path, "a/b", "a-b")):
+        plain, tagged, lookalike = (legacy_names(tags={"t": t})[0] for t in ("x", written, asked))
+        StockWriter(url, local_disk=True).write({plain: b"kv", tagged: b"kv"})
+        assert open_store(url).contains([plain, lookalike]) == [True, False]
+
+
 def test_half_a_redis_pair_is_no_hit(redis_server):
     names = legacy_names()
     redis_server.client.mset({names[0] + "metadata": "h", names[1] + "kv_bytes": "kv"})
