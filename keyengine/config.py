@@ -161,7 +161,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             if required not in settings:
                 raise ConfigError(f"the setting {required!r} is required")
         try:
-            return msgspec.convert(_plain(settings), cls)
+            return msgspec.convert(values.snapshot(settings), cls)
         except msgspec.ValidationError as error:
             raise ConfigError(_reword(str(error), settings)) from None
         except (RecursionError, UnicodeError):
@@ -193,13 +193,6 @@ def read_settings(source: ConfigSource) -> dict[str, Any]:
         raise ConfigError(f"config {shown} is nested too deeply") from None
     except ValueError as error:
         raise ConfigError(f"config {shown} is not valid TOML: {error}") from None
-
-
-def _plain(value: Any) -> Any:
-    """Copy the containers, so that a caller's later edits cannot reach the engine."""
-    if isinstance(value, Mapping):
-        return {name: _plain(item) for name, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _refuse_unknown(settings: Mapping[str, Any], struct: type[Struct], kind: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from keyengine import values
 from keyengine.arrays import read_array
-from keyengine.errors import RequestError
+from keyengine.errors import RequestError, quote
 
 _EXIF_ORIENTATION = 0x0112
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -78,6 +78,8 @@ def adapter_files(folder: str | os.PathLike[str]) -> list[Path]:
 
 def adapter_digest(folder: str | os.PathLike[str]) -> str:
     """The digest of a PEFT adapter's settings and weights, wherever the folder lies."""
+    if not isinstance(folder, str | os.PathLike):
+        raise RequestError(f"the adapter's folder is {quote(folder)}; pass its path")
     try:
         config_file, *weight_files = adapter_files(folder)
         settings = json.loads(config_file.read_bytes())

@@ -55,12 +55,14 @@ class PromptEmbeds(Struct, frozen=True, forbid_unknown_fields=True):
     rows: tuple[bytes | None, ...]
 
     def __post_init__(self) -> None:
-        force_setattr(self, "rows", tuple(self.rows))
-        check_token_count(len(self.rows))
-        if not all(row is None or (isinstance(row, bytes) and len(row) == 32) for row in self.rows):
+        if not isinstance(self.rows, list | tuple) or not all(
+            row is None or (isinstance(row, bytes) and len(row) == 32) for row in self.rows
+        ):
             raise RequestError(
                 "prompt_embeds rows must be 32-byte digests or None; use PromptEmbeds.from_array"
             )
+        force_setattr(self, "rows", tuple(self.rows))
+        check_token_count(len(self.rows))
 
     @classmethod
     def from_array(cls, embeddings: Any, is_token_ids: Any = None) -> Self:

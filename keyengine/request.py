@@ -154,7 +154,12 @@ class Request:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Request):
             return NotImplemented
-        return self.packed_tokens == other.packed_tokens and self._identity() == other._identity()
+        return (
+            self.packed_tokens == other.packed_tokens
+            and self._identity() == other._identity()
+            # To Python 1, 1.0 and True are equal, but they have different keys.
+            and values.encode(self._tags) == values.encode(other._tags)
+        )
 
     def __hash__(self) -> int:
         return hash((self.packed_tokens, self._mm, self._lora, self._cache_salt))
@@ -206,9 +211,13 @@ def _present(field: str, mapping: object) -> dict[str, Any]:
     """Copy a text-keyed mapping without its None entries, which mean absent."""
     if not isinstance(mapping, Mapping):
         raise RequestError(f"{field} is of type {type(mapping).__name__}; pass a mapping")
+    try:
+        copy = values.snapshot(mapping)
+    except RecursionError:
+        raise LimitError(f"{field} is nested too deeply; flatten it") from None
     return {
         check_text(f"a name in {field}", name): value
-        for name, value in mapping.items()
+        for name, value in copy.items()
         if value is not None
     }
 

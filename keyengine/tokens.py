@@ -8,7 +8,7 @@ from typing import Any
 
 from keyengine.errors import RequestError, quote
 from keyengine.kernel import PACKS_IN_C, native
-from keyengine.limits import MAX_TOKEN_ID, check_token_count
+from keyengine.limits import MAX_TOKEN_ID, MAX_TOKENS, check_token_count
 
 TOKEN_BYTES = 4
 _BIG_ENDIAN_HOST = sys.byteorder == "big"
@@ -25,8 +25,7 @@ def pack(tokens: Any) -> bytes:
     if torch is not None and isinstance(tokens, torch.Tensor):
         return _pack_tensor(tokens)
     if isinstance(tokens, range):
-        check_token_count(len(tokens))
-        return pack(list(tokens))
+        return pack(list(tokens[: MAX_TOKENS + 1]))
     return _pack_buffer(tokens)
 
 

@@ -6,7 +6,7 @@ These bytes are part of schema 2 and never change; docs/spec.md defines them.
 import struct
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from keyengine.errors import RequestError, quote
 
@@ -48,6 +48,13 @@ def encode(value: object, field: str = "value", _depth: int = 0) -> bytes:
         f"{field} holds {quote(value)}; pass None, a bool, a number, text, bytes, "
         "or lists and text-keyed mappings of those"
     )
+
+
+def snapshot(value: Any) -> Any:
+    """Copy the containers, as dicts and lists, so that a caller's later edits change no key."""
+    if isinstance(value, Mapping):
+        return {name: snapshot(item) for name, item in value.items()}
+    return [snapshot(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _encode_container(

@@ -52,6 +52,7 @@ def audit(
     stock_lmcache = options.ANY_MODEL | {"phase": "legacy"}
     stated = Config.load(options.settings_from(config, flags, stock_lmcache))
     engine = KeyEngine(Config.load(stated, legacy=recomputable(stated.legacy.path)))
+    is_assumed = deployed is None
     if deployed is None:
         is_clean = stated.legacy.clean_for == engine.namespace_id
         reads_legacy = stated.phase == "legacy" or (stated.phase == "dual" and is_clean)
@@ -64,6 +65,11 @@ def audit(
     (print_json if as_json else _print)(result)
     for problem in result.errors:
         warn(problem)
+    if is_assumed and deployed == 2 and result.schemas[stated.legacy.schema].wrong_hits:
+        warn(
+            "the config's phase reads schema 2 only; nodes that still run stock LMCache do serve "
+            f"wrong hits (check them with --deployed {stated.legacy.schema})"
+        )
     if result.refused:
         warn(f"{sum(result.refused.values()):,} request(s) could not be checked")
     if result.wrong_hits or result.refused:

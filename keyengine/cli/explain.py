@@ -44,7 +44,9 @@ def explain(
     explain [A.json] --config X --config Y
     explain KEY                           a key's text or file name, ours or LMCache's
     """
-    if len(inputs) == 1 and _is_key(inputs[0]):
+    if any(map(_is_key, inputs)):
+        if len(inputs) > 1:
+            raise click.UsageError("give one key at a time; a key does not say why it differs")
         _decode(inputs[0], as_json)
         return
     if max(len(inputs), len(configs), len(ids)) > 2 or not (inputs or len(configs) == 2):

@@ -9,6 +9,7 @@ from keyengine.explain.causes import Window, chunk_causes, config_causes
 from keyengine.explain.explanation import Cause, Explanation, Side
 from keyengine.key import Keys
 from keyengine.logs import LogEntry
+from keyengine.phases import Plan
 from keyengine.request import Request
 
 
@@ -60,7 +61,26 @@ def explain(
         causes += chunk_causes(*windows)
     elif first is None and request is not None and not any(c.kind == "refused" for c in causes):
         causes += _ends(a, b)
+    if not any(cause.kind == "refused" for cause in causes):
+        causes += _phase_causes(*map(KeyEngine.plan, engines, requests))
     return Explanation(len(common), first, causes, a, b)
+
+
+def _phase_causes(a: Plan, b: Plan) -> list[Cause]:
+    """The strips compare schema 2 keys, but the phase decides which keys are really used."""
+    causes = [
+        Cause(
+            "phase", f"request {name}", f"it bypasses the cache: no legacy key ({plan.no_legacy})"
+        )
+        for name, plan in (("A", a), ("B", b))
+        if not plan.reads
+    ]
+    for names, reader, writer in (("AB", a, b), ("BA", b, a)):
+        reads, writes = ({chain.schema for chain in own} for own in (reader.reads, writer.writes))
+        if reads and writes and not reads & writes:
+            detail = f"{names[0]} reads schema {min(reads)}, and {names[1]} writes {min(writes)}"
+            causes.append(Cause("phase", "phase", detail))
+    return causes
 
 
 def _ends(a: Side, b: Side) -> list[Cause]:

@@ -10,7 +10,7 @@ _STRIP_CELLS = 64
 class Cause(Struct, frozen=True):
     """One reason why keys part. `field` is a request's field or a config's setting."""
 
-    kind: Literal["namespace", "shard", "token", "producer", "length", "refused"]
+    kind: Literal["namespace", "shard", "token", "producer", "length", "phase", "refused"]
     field: str
     detail: str
     position: int | None = None

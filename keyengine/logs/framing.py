@@ -23,14 +23,16 @@ class Frame(NamedTuple):
 
 
 def frames(stream: IO[str]) -> Iterator[Frame]:
-    number, is_first = 0, True
-    while piece := stream.readline(_BLOCK):
-        number += 1
+    number, is_first, ahead = 0, True, ""
+    while piece := ahead or stream.readline(_BLOCK):
+        number, ahead = number + 1, ""
         start = piece.lstrip(_BLANK)
         if not start and piece.endswith("\n"):
             continue
-        if is_first and (_ARRAY_START.match(start) or start.rstrip() == "{"):
-            yield from _Objects(stream, start, number).frames()
+        if is_first and start.rstrip() == "{":
+            ahead = stream.readline(_BLOCK)  # a field if this is pretty-printed, or else a record
+        if is_first and (_ARRAY_START.match(start) or (ahead and not ahead.startswith("{"))):
+            yield from _Objects(stream, start + ahead, number).frames()
             return
         is_first = False
         frame = _finish_line(stream, piece, number)

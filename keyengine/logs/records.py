@@ -1,6 +1,8 @@
 """Turns one JSON record into a request. An unknown field is refused, since it may be identity."""
 
 import json
+import re
+from collections import Counter
 from collections.abc import Collection
 from datetime import UTC, datetime
 from typing import Any
@@ -15,7 +17,7 @@ from keyengine.request import Request
 from keyengine.tokens import TOKEN_BYTES
 
 _PASSED_ON = ("cache_salt", "tags", "request_configs", "extra")
-_IDENTITY = frozenset(["mm", "mm_hashes", "lora", *_PASSED_ON])
+_END_OF_NAME = re.compile(r'"\s*:')
 _FIELDS = frozenset(
     [
         *("request_id", "timestamp", "bypassed", "tokens", "mm", "lora", "prompt_embeds"),
@@ -51,21 +53,33 @@ def parse_record(line: int, text: str, waived: Collection[str]) -> LogEntry:
 def _decode(text: str) -> dict[str, Any]:
     try:
         record = msgspec.json.decode(text)
+        if not isinstance(record, dict):
+            raise LogError('the line is not a JSON object; expected {"tokens": [...]}')
+        # The decoder keeps the last of two equal names, which could drop a salt. Finding them
+        # takes a slower parser, so that runs only if the text may have more names than the record.
+        if len(_END_OF_NAME.findall(text)) > _count_names(record):
+            json.loads(text, object_pairs_hook=_refuse_repeats, parse_int=len)
     except UnicodeError:
         raise LogError("the line is not valid UTF-8; save the log as UTF-8") from None
     except RecursionError:
         raise LogError("the line is nested too deeply") from None
-    except ValueError as error:
+    except (msgspec.DecodeError, ValueError) as error:
         raise LogError(f"the line is not valid JSON ({error})") from None
-    if not isinstance(record, dict):
-        raise LogError('the line is not a JSON object; expected {"tokens": [...]}')
-    # The decoder keeps the last of two equal names, which could drop a salt. Finding them takes a
-    # slower parser, so it runs only if an identity field's name stands twice in the text.
-    if any(text.count(f'"{name}"') > 1 for name in record if name in _IDENTITY):
-        names = [name for name, _ in json.loads(text, object_pairs_hook=list, parse_int=len)]
-        if twice := [name for name in record if names.count(name) > 1]:
-            raise LogError(f"the record has {quote(twice[0])} twice; give it once")
     return record
+
+
+def _count_names(value: object) -> int:
+    if isinstance(value, dict):
+        return len(value) + sum(map(_count_names, value.values()))
+    if isinstance(value, list) and value and not isinstance(value[0], int):
+        return sum(map(_count_names, value))
+    return 0
+
+
+def _refuse_repeats(pairs: list[tuple[str, object]]) -> None:
+    for name, count in Counter(name for name, _ in pairs).items():
+        if count > 1:
+            raise LogError(f"the record has {quote(name)} twice; give it once")
 
 
 def _refuse_unknown(

@@ -6,6 +6,7 @@ import msgspec
 
 from keyengine.errors import LogError
 from keyengine.request import Request
+from keyengine.values import snapshot
 
 
 class LogWriter:
@@ -44,8 +45,9 @@ class LogWriter:
         present = {name: value for name, value in record.items() if value}
         try:
             line = msgspec.json.encode(present | {"tokens": request.tokens.tolist()}) + b"\n"
-            if request.extra and msgspec.json.decode(line)["extra"] != _as_lists(record["extra"]):
-                raise TypeError("JSON would change a value in extra")
+            for name in present.keys() & {"tags", "extra"}:
+                if msgspec.json.decode(msgspec.json.encode(record[name])) != snapshot(record[name]):
+                    raise TypeError(f"JSON would change a value in {name}")
         except (TypeError, ValueError, RecursionError) as error:
             raise LogError(f"the request cannot be logged: {error}") from None
         self._append(line)
@@ -67,9 +69,3 @@ class LogWriter:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _as_lists(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _as_lists(item) for name, item in value.items()}
-    return [_as_lists(item) for item in value] if isinstance(value, list | tuple) else value

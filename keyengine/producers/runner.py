@@ -41,13 +41,13 @@ class ProducerRunner:
             except RequestError:
                 raise
             except Exception as error:
-                detail = str(error)
-                if request.cache_salt and request.cache_salt in detail:
-                    detail = "(its message holds the salt and is not shown)"
+                # Its message and its traceback could show the salt, in any spelling.
+                cause = None if request.cache_salt else error
+                detail = str(cause or "(its message is withheld for a salted request)")
                 raise ProducerError(
                     f"producer {name!r} failed with {type(error).__name__}: {detail[:500]}; fix "
                     "the producer, or the request field that it reads"
-                ) from error
+                ) from cause
         return extras
 
 

@@ -2,6 +2,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import traceback
 
 import numpy
 import pytest
@@ -71,13 +72,19 @@ def test_absent_identity_needs_no_producer():
         (lambda request: None, "not iterable"),
         (lambda request: [("x", 0, 1)], "gave a tuple"),
         (lambda request: [ExtraKey({1, 2})], "value of type set"),
-        (lambda request: [{}[request.cache_salt]], "holds the salt and is not shown"),
     ],
 )
 def test_a_failing_producer_is_named(produce, message):
-    with pytest.raises(ProducerError, match=f"'plugin'.*{message}") as refusal:
-        make_engine(plugins=[Plugin(produce)]).keys(Request(P, cache_salt="hunter2"))
-    assert "hunter2" not in str(refusal.value)
+    with pytest.raises(ProducerError, match=f"'plugin'.*{message}"):
+        make_engine(plugins=[Plugin(produce)]).keys(Request(P))
+
+
+def test_a_failing_producer_s_traceback_shows_no_salt():
+    engine = make_engine(plugins=[Plugin(lambda request: [{}[request.cache_salt]])])
+    request = Request(P, cache_salt="top\\secret")
+    with pytest.raises(ProducerError, match="KeyError") as refusal:
+        engine.keys(request)
+    assert "secret" not in "".join(traceback.format_exception(refusal.value))
 
 
 @pytest.mark.parametrize(

@@ -89,11 +89,12 @@ def test_bad_tokens_are_refused_by_name(given, message):
 
 
 def test_the_request_is_a_snapshot_and_leaves_its_input_alone():
-    ids, tags = numpy.array(IDS), {"a": "1"}
-    request = Request(ids, tags=tags)
+    ids, tags, nested = numpy.array(IDS), {"a": 1}, [1]
+    request = Request(ids, tags=tags, extra={"x": nested})
     assert ids.tolist() == IDS
-    ids[0], tags["a"] = 9, "2"
-    assert request == Request(IDS, tags={"a": "1"})
+    ids[0], tags["a"], nested[0] = 9, 2, 2
+    assert request == Request(IDS, tags={"a": 1}, extra={"x": [1]})
+    assert request != request.replace(tags={"a": True})
 
 
 def test_packing_leaks_no_reference_and_releases_the_buffer():
@@ -136,6 +137,8 @@ def test_packing_leaks_no_reference_and_releases_the_buffer():
         ),
         (lambda: Request([], prompt_embeds=numpy.ones(4)), RequestError, r"shape \(4,\)"),
         (lambda: PromptEmbeds.from_array(numpy.ones((2, 2)), [1]), RequestError, "1 entries"),
+        (lambda: PromptEmbeds(None), RequestError, "from_array"),
+        (lambda: Request(range(10**30)), LimitError, "16,777,216"),
         (lambda: Request.from_packed(b"abc"), RequestError, "3 bytes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

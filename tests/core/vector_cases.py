@@ -57,6 +57,8 @@ def cases():
     yield "segments with lookahead", segments | {"lookahead": 1}, {"tokens": SEPARATED}
     plugin = [["steering", {"layer": 3, "none": None}, 0, None], ["steering", [-1.5], 9, 11]]
     yield "plugin", {}, twelve | {"plugin_keys": plugin}
+    numbers = {"int": 0, "float": 0.0, "negative": -0.0, "null": None}
+    yield "kinds of zero, empty revision", {"revision": "", "namespace": numbers}, twelve
 
 
 def expand(request):

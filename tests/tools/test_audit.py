@@ -47,7 +47,9 @@ def test_the_counts_agree_with_the_manifests_of_real_stores(folder, tmp_path):
     assert (current["hits"], current["causes"]) == (sum(len(names) - 1 for names in shared), wrong)
     assert old["causes"] == wrong | {"media_16_bit": 2}
     assert (new["hits"], new["wrong_hits"]) == (current["hits"] - current["wrong_hits"], 0)
-    run_cli("audit", log, "--config", write_config(config, settings))
+    assert (
+        "--deployed 1" in run_cli("audit", log, "--config", write_config(config, settings)).stderr
+    )
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,13 @@ def test_a_plugin_a_refusal_and_a_missing_key_are_causes_too():
     assert found(explain(ENGINE, Request(P), Request(P))) == []
 
 
+def test_the_phase_is_a_cause():
+    legacy = ENGINE.derive(phase="legacy", legacy={"vllm": False})
+    assert found(explain(legacy, Request(P))) == []
+    assert "bypasses the cache: no legacy key (lora)" in str(explain(legacy, Request(P, lora="a")))
+    assert "A reads schema 1, and B writes 2" in str(explain(legacy, other_engine=ENGINE))
+
+
 @given(configs, records, records)
 def test_keys_that_part_always_have_a_cause(config, a, other):
     b = a | {name: other[name] for name in list(other)[-1:]}
@@ -149,3 +156,4 @@ def test_the_command_in_each_form_prints_no_salt_and_no_escape(tmp_path):
     assert tenant_handle("hunter2") in decoded and "hunter2" not in decoded
     for wrong in ([], [a], [log], [log, "--id", "nobody"], ["ke3.abc"], [tmp_path / "missing"]):
         run_cli("explain", *wrong, status=2)
+    assert "hunter2" not in run_cli("explain", *["m@0@0@ab@hunter2"] * 2, status=2).stderr

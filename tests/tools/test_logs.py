@@ -113,9 +113,18 @@ def test_fields_are_waived_one_at_a_time():
     assert one(record, ignore_fields=["temperature", "lora.path"]).request == Request([1], lora="a")
 
 
-def test_a_field_given_twice_is_refused():
-    [entry] = read('{"tokens": [1], "cache_salt": "a", "cache_salt": null}')
-    assert "'cache_salt' twice" in str(entry.error)
+@pytest.mark.parametrize("fields", ['"lora": "a", "lora" : null', '"tags": {"t": "a", "t": null}'])
+def test_a_field_given_twice_is_refused(fields):
+    [entry] = read(f'{{"tokens": [1], {fields}}}')
+    assert "twice; give it once" in str(entry.error)
+    assert one({"tokens": [1], "cache_salt": '":":'}).error is None
+
+
+def test_a_first_line_that_is_cut_to_a_brace_spoils_no_other():
+    bad, *rest = read("{\n" + TEXT)
+    assert bad.error and [(entry.line, entry.request) for entry in rest] == list(
+        enumerate(EXPECTED, 2)
+    )
 
 
 @pytest.mark.parametrize(
@@ -212,8 +221,9 @@ def test_what_the_writer_writes_reads_back(tmp_path):
     )
     with LogWriter(path) as writer:
         writer.write(rich, request_id="r", bypassed=True)
-        with pytest.raises(LogError, match="cannot be logged"):
-            writer.write(Request([1], extra={"x": b"bytes"}))
+        for lossy in ({"extra": {"x": b"bytes"}}, {"tags": {"t": float("inf")}}):
+            with pytest.raises(LogError, match="cannot be logged"):
+                writer.write(Request([1], **lossy))
     with path.open("a") as file:
         file.write('{"tokens": [cut short')
     with LogWriter(path) as writer:
