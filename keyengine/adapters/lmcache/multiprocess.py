@@ -258,7 +258,9 @@ class KeyEngineMPConnector(PlannedConnector):
         super().bind_connector_metadata(connector_metadata)
         self._models = connector_metadata.models
         for model in self._models:
-            self._lane(model)
+            # LMCache starts it at a first transfer. A lane that only answers lookups has none,
+            # and without it the server would forget the name, by timeout or at a restart.
+            self._lane(model)._ensure_heartbeat_started()
         for request_id, sessions in connector_metadata.held.items():
             self._held[request_id] = sessions & self._writers.keys()
         for session in connector_metadata.closed:

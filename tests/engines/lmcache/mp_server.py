@@ -1,16 +1,28 @@
+import contextlib
 import json
+import random
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
-from support import free_port
+from support import wait_until
+
+
+def _quiet_port():
+    """One below the range for outgoing connections, which would take it during the slow start."""
+    for port in random.SystemRandom().sample(range(20_000, 32_000), 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("no free port")
 
 
 class MPServer:
     """A stock server on loopback, with a directory behind its memory."""
 
     def __init__(self, folder, chunk_size, memory_gb=0.05):
-        self.folder, self.port = Path(folder), free_port()
+        self.folder, self.port = Path(folder), _quiet_port()
         self.folder.mkdir(parents=True, exist_ok=True)
         self.options = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": self.port}
         store = json.dumps({"type": "fs", "base_path": str(folder)})
@@ -25,9 +37,14 @@ class MPServer:
         self.start()
 
     def start(self):
-        """Clients queue their first message, so there is no need to wait here."""
         with self.log.open("a") as log:
             self._process = subprocess.Popen(self._command, stdout=log, stderr=log)
+        wait_until(self._listens, "the MP server", 180)
+
+    def _listens(self):
+        assert self._process.poll() is None, self.log.read_text()[-2000:]
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
     def stop(self):
         self._process.terminate()

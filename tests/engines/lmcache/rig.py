@@ -242,9 +242,14 @@ class Engine:
                 _forget_lmcache_engine()
             with mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.worker):
                 self._driver = ActiveKVConnector(config, self.kv)
-        self.scheduler = config.scheduler_config.get_scheduler_cls()(
-            config, caches, StructuredOutputManager(config), BLOCK, BLOCK
-        )
+        self.connector = None
+        try:
+            self.scheduler = config.scheduler_config.get_scheduler_cls()(
+                config, caches, StructuredOutputManager(config), BLOCK, BLOCK
+            )
+        except BaseException:
+            self.close()
+            raise
         self.connector = self.scheduler.connector
         self._results, self._adapters, self._sampled, self._unreported = {}, {}, {}, []
         self.before_worker = None  # called between the scheduler's step and the worker's
@@ -359,8 +364,12 @@ class Engine:
         self.flush()
         # LMCache's in-process connector would end the ZMQ context of the whole process.
         if not hasattr(self.worker, "_lmcache_engine"):
-            self.connector.shutdown()
-            self.worker.shutdown()
+            for side in filter(None, (self.connector, self.worker)):
+                side.shutdown()
+        if self.path == "inprocess":
+            # The one thread of LMCache's that would keep the process from ending.
+            loop = self.lmcache.storage_manager.loop
+            loop.call_soon_threadsafe(loop.stop)
         self.worker = None
 
     def flush(self):

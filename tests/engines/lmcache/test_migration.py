@@ -63,6 +63,24 @@ def test_dual_reads_no_legacy_entry_unless_vouched_for_and_writes_one_if_asked(s
     assert hit(stock, cold, new) == hit(unvouched, cold, new) == 64
 
 
+@pytest.mark.parametrize("path", ["mp"])
+def test_dual_outlasts_an_outage_of_its_server(start, cold, folder, mp_server):
+    old, stock = prompt(70), start(stock=True)
+    hit(stock, cold, old)
+    clean = {"clean_for": start().connector.adapter.engine.namespace_id}
+    dual = start({"lmcache.mp.heartbeat_interval": 1}, config={"phase": "dual", "legacy": clean})
+    hit(dual, cold, prompt(70))
+    wait_for_legacy(dual, folder, old)
+    stock.close()
+    mp_server.stop()
+    try:
+        reads_only = old.replace(request_configs={"lmcache.skip_save": True})
+        assert hit(dual, cold, reads_only) == 0
+    finally:
+        mp_server.start()
+    wait_until(lambda: hit(dual, cold, reads_only) == 64, "the legacy entries to hit again", 120)
+
+
 @pytest.mark.parametrize(
     ("path", "store"), [("inprocess", "directory"), ("inprocess", "redis"), ("mp", "directory")]
 )
