@@ -21,3 +21,6 @@ def chain(
     /,
 ) -> bytes:
     """The chained digests of `count` windows of `size` bytes, `stride` bytes apart."""
+
+def tuple_step(parent: int, packed: bytes, /) -> int:
+    """64-bit CPython's `hash((parent, tokens, ()))`, for a signed 64-bit `parent`."""

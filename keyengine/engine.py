@@ -118,7 +118,9 @@ class KeyEngine:
         else:
             target = self._keyer.target
             hashes = target.hashes(keys)
-            columns = [target.spell(keys.scope.for_shard(*shard), hashes) for shard in shards]
+            columns = [
+                list(map(target.speller(keys.scope.for_shard(*at)), hashes)) for at in shards
+            ]
         return [name for row in zip(*columns, strict=True) for name in row]
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,4 +1,5 @@
 import functools
+import gc
 import sys
 import tomllib
 from collections.abc import Callable, Iterator
@@ -96,6 +97,7 @@ def _rekeying(function: Callable[[], None]) -> click.Command:
         lora_digests: IO[bytes] | None,
         ignore_fields: tuple[str, ...],
     ) -> None:
+        gc.set_threshold(100_000)  # millions of short-lived tuples, and no cycles among them
         digests = {} if lora_digests is None else _read_digests(lora_digests)
         with _migration(engine, store_url) as (migration, show):
             entries = () if log is None else options.with_progress(log, ignore_fields, show)

@@ -20,6 +20,7 @@ static PyMethodDef methods[] = {
     {"pack_ints", ke_pack_ints, METH_O, NULL},
     {"pack_buffer", ke_pack_buffer, METH_VARARGS, NULL},
     {"chain", ke_chain, METH_VARARGS, NULL},
+    {"tuple_step", ke_tuple_step, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -16,5 +16,6 @@ extern int ke_kernel_count;
 PyObject *ke_pack_ints(PyObject *module, PyObject *sequence);
 PyObject *ke_pack_buffer(PyObject *module, PyObject *args);
 PyObject *ke_chain(PyObject *module, PyObject *args);
+PyObject *ke_tuple_step(PyObject *module, PyObject *args);
 
 #endif

@@ -5,6 +5,7 @@ holds for every chunk before it: KV computed on top of a wrong hit is wrong too.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from hashlib import sha256
 from typing import Any
 
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError
-from keyengine.key import Keys, Scope
+from keyengine.key import Keys
 from keyengine.migration.deployment import LegacyShare
 from keyengine.migration.profiles import ProfileFinder
 from keyengine.migration.script import Verdict
@@ -29,7 +30,7 @@ _FLUSH_AT = 50_000
 _TABLES = """
 CREATE TABLE claims (id PRIMARY KEY, hash, tenant, vouched, flaw) WITHOUT ROWID;
 CREATE TABLE hints (id PRIMARY KEY, flaw) WITHOUT ROWID;
-CREATE TABLE links (parent, child, PRIMARY KEY (parent, child)) WITHOUT ROWID;
+CREATE TABLE links (parent, child);
 """
 _CLAIM = """
 INSERT INTO claims VALUES (?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET
@@ -48,6 +49,8 @@ UPDATE claims SET flaw = 'ambiguous_ancestor' WHERE flaw IS NULL AND id IN doubt
 
 def _entry_id(chunk_hash: ChunkHash, suffix: str) -> bytes:
     """The same for all ranks and layers of a chunk."""
+    if not suffix and isinstance(chunk_hash, int) and abs(chunk_hash) < 2**64:
+        return chunk_hash.to_bytes(9, signed=True)  # the usual case needs no second hash
     return sha256(f"{chunk_hash!r}{suffix}".encode(errors="surrogatepass")).digest()[:16]
 
 
@@ -64,14 +67,16 @@ class Ledger:
             )
         engine.legacy_keys(Request(()))  # refuses a profile that cannot be recomputed
         self._share, self._target = LegacyShare(engine), Target(config)
-        self._scope = engine.keys(Request(())).scope
+        scope = engine.keys(Request(())).scope
+        self._speller = lru_cache(maxsize=4096)(
+            lambda tenant, *at: self._target.speller(replace(scope, tenant=tenant).for_shard(*at))
+        )
         self._profiles = ProfileFinder(config)
         self._database = scratch_database(cache_megabytes=128)
         self._database.executescript(_TABLES)
         self._claims: list[tuple[Any, ...]] = []
         self._hints: dict[bytes, str] = {}
         self._links: set[tuple[bytes, bytes]] = set()
-        self._scopes: dict[tuple[Any, ...], Scope] = {}
         self._log_start: float | None = None
         self._log_end: float | None = None
         self._is_clean = config.legacy.clean_for == engine.namespace_id
@@ -138,13 +143,14 @@ class Ledger:
     def _flush(self) -> None:
         # In key order, each page of the index is visited once.
         self._database.executemany(_CLAIM, sorted(self._claims, key=lambda claim: claim[0]))
-        self._database.executemany("INSERT OR IGNORE INTO links VALUES (?, ?)", sorted(self._links))
+        self._database.executemany("INSERT INTO links VALUES (?, ?)", self._links)
         self._database.executemany("INSERT OR IGNORE INTO hints VALUES (?, ?)", self._hints.items())
         self._claims, self._links, self._hints = [], set(), {}
 
     def judge(self, entries: Sequence[tuple[Entry, StoredName]]) -> list[Verdict]:
         if not self._is_settled:
             self._flush()
+            self._database.execute("CREATE INDEX by_parent ON links (parent)")
             self._database.execute(_SPREAD_DOUBT)
             self._is_settled = True
         ids = [
@@ -179,11 +185,8 @@ class Ledger:
             return Verdict(reason="newer_than_log")
         if entry.modified and self._log_start:
             self._older_than_log += entry.modified < self._log_start - _LONGEST_REQUEST_SECONDS
-        shard = name.scope.worker_id, name.scope.layer, name.scope.group
-        if shard not in self._scopes:
-            self._scopes[shard] = self._scope.for_shard(*shard)
-        scope = replace(self._scopes[shard], tenant=tenant) if tenant else self._scopes[shard]
-        return Verdict(self._target.spell(scope, [new_hash])[0])
+        old = name.scope
+        return Verdict(self._speller(tenant, old.worker_id, old.layer, old.group)(new_hash))
 
     def advice(self, store: Store) -> list[str]:
         if self._older_than_log and not self._is_clean:

@@ -10,6 +10,7 @@ from keyengine.migration.script import Judge
 from keyengine.schema.targets import read_name
 from keyengine.scratch import scratch_database
 from keyengine.stores import Entry, Store
+from keyengine.stores.base import CopyOutcome
 
 Progress: TypeAlias = Callable[[str, int, int | None], None]  # stage, done, total if known
 _NO_EVIDENCE = ("not_in_log", "not_vouched", "other_deployment")
@@ -22,15 +23,15 @@ class Promotions:
     def __init__(self, store: Store, report: Report, progress: Progress) -> None:
         self._store, self._report, self._progress = store, report, progress
         self.count = 0
+        self._saw_other_names = False  # if the scan saw none, no new name is taken yet
         self._database = scratch_database(cache_megabytes=16)
         self._database.execute("CREATE TABLE moves (name, form, size, version, new_name)")
 
     def choose(self, judge: Judge, schema: int) -> None:
-        old = (
-            (entry, name) for entry, name in self._store.scan() if name and name.schema == schema
-        )
         judged = 0
-        for batch in batched(old, PAGE_SIZE):
+        for found in batched(self._store.scan(), PAGE_SIZE):
+            batch = [(entry, name) for entry, name in found if name and name.schema == schema]
+            self._saw_other_names |= len(batch) < len(found)
             chosen = []
             for (entry, _), (new_name, reason) in zip(batch, judge.judge(batch), strict=True):
                 if new_name is None:
@@ -66,15 +67,27 @@ class Promotions:
                 else:
                     tally = report.promoted if outcome == "copied" else report.already_promoted
                     tally.add(source.size)
-            if "gone" in outcomes:
-                pairs = zip(page, outcomes, strict=True)
-                journal.rewrite_last([each for each, outcome in pairs if outcome != "gone"])
+            if set(outcomes) != {"copied"}:
+                journal.rewrite_last(self._really_made(page, outcomes))
         check_lock()  # a Redis that restarted may have lost what was just made
+
+    def _really_made(self, page: list[Promotion], outcomes: list[CopyOutcome]) -> list[Promotion]:
+        """A name that exists is a live node's, unless a retried command has already made it."""
+        found = self._store.find(
+            [made.target for made in page], [made.target_form for made in page]
+        )
+        return [
+            made
+            for made, outcome, entry in zip(page, outcomes, found, strict=True)
+            if outcome == "copied"
+            or (outcome == "exists" and entry and entry.version == made.version)
+        ]
 
     def _outstanding(self, stage: str) -> Iterator[list[_Move]]:
         rows, done = self._database.execute("SELECT * FROM moves"), 0
         while batch := rows.fetchmany(PAGE_SIZE):
-            taken = self._store.contains([row[-1] for row in batch])
+            names = [row[-1] for row in batch]
+            taken = self._store.contains(names) if self._saw_other_names else [False] * len(names)
             moves = []
             for (name, form, size, version, new_name), is_taken in zip(batch, taken, strict=True):
                 if is_taken:

@@ -11,6 +11,7 @@ import xxhash
 
 from keyengine.config import LegacyConfig
 from keyengine.errors import ConfigError
+from keyengine.kernel import PACKS_IN_C, native
 from keyengine.schema.cpython_hash import text_hash, tuple_hash
 from keyengine.tokens import unpack
 
@@ -38,6 +39,8 @@ def chunk_hasher(profile: LegacyConfig) -> ChunkHasher:
             digest(_seed_text(profile)),
             lambda parent, chunk: digest((parent, tuple(unpack(chunk)), None)),
         )
+    if is_builtin and PACKS_IN_C:
+        return ChunkHasher(_builtin_root(profile), native.tuple_step)
     if is_builtin:
         return ChunkHasher(
             _builtin_root(profile),

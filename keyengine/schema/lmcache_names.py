@@ -1,6 +1,7 @@
 """LMCache's key strings: how they are spelled, and how they are read back."""
 
 import re
+from functools import lru_cache
 from typing import Self
 
 from msgspec import Struct
@@ -17,7 +18,7 @@ _MP = re.compile(
     r"(?:@([^@/\\\0\ud800-\udfff]{1,128}))?"
 )
 _IN_PROCESS = re.compile(
-    rf"(.+?)@({_DECIMAL})@({_DECIMAL})@(0|-?[1-9a-f][0-9a-f]{{0,63}})@({_DTYPES})"
+    rf"([^@]+(?:@[^@]*)*?)@({_DECIMAL})@({_DECIMAL})@(0|-?[1-9a-f][0-9a-f]{{0,63}})@({_DTYPES})"
     rf"(?:@({_DECIMAL}))?(@[^@]*%.*)?",
     re.DOTALL,
 )
@@ -80,20 +81,30 @@ def through_file_name(text: str) -> str:
 
 
 def is_mp_name(text: str) -> bool:
-    return _MP.fullmatch(text) is not None
+    # Only an MP name has 8 characters between its first two "@", and that is quick to see.
+    return text.startswith("@", text.find("@") + 9) and _MP.fullmatch(text) is not None
 
 
 def parse(text: str) -> tuple[LMCacheScope, int | bytes] | None:
     """The scope and hash of an LMCache key string, or None if it is not one."""
-    if match := _MP.fullmatch(text):
-        model, rank, group, digits, salt = match.groups()
-        world_size, worker_id = bytes.fromhex(rank)
-        suffix = f"@{salt}" if salt else ""
-        scope = LMCacheScope(model, world_size, worker_id, None, None, int(group, 16), suffix)
-        return scope, bytes.fromhex(digits)
+    if is_mp_name(text) and (match := _MP.fullmatch(text)):
+        return _mp_scope(*match.group(1, 2, 3, 5)), bytes.fromhex(match[4])
     if match := _IN_PROCESS.fullmatch(text):
-        model, world, worker, digits, dtype, layer, tags = match.groups()
-        layer_id = None if layer is None else int(layer)
-        scope = LMCacheScope(model, int(world), int(worker), dtype, layer_id, 0, tags or "")
-        return scope, int(digits, 16)
+        return _in_process_scope(*match.group(1, 2, 3, 5, 6, 7)), int(match[4], 16)
     return None
+
+
+# A store holds millions of names, in few scopes.
+@lru_cache(maxsize=4096)
+def _mp_scope(model: str, rank: str, group: str, salt: str | None) -> LMCacheScope:
+    world_size, worker_id = bytes.fromhex(rank)
+    suffix = f"@{salt}" if salt else ""
+    return LMCacheScope(model, world_size, worker_id, None, None, int(group, 16), suffix)
+
+
+@lru_cache(maxsize=4096)
+def _in_process_scope(
+    model: str, world: str, worker: str, dtype: str, layer: str | None, tags: str | None
+) -> LMCacheScope:
+    layer_id = None if layer is None else int(layer)
+    return LMCacheScope(model, int(world), int(worker), dtype, layer_id, 0, tags or "")

@@ -4,6 +4,8 @@ LMCache builds storage names from its own key classes, so two targets spell keys
 """
 
 import re
+from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 from keyengine.config import Config, LegacyConfig
@@ -58,17 +60,18 @@ class Target:
             hashes.append(parent)
         return hashes
 
-    def spell(self, scope: Scope, hashes: list[bytes]) -> list[str]:
+    def speller(self, scope: Scope) -> Callable[[bytes], str]:
+        """The function from one of `hashes` to its name in `scope`."""
         if self.name == "native":
             prefix = scope.prefix
-            return [prefix + digest.hex() for digest in hashes]
+            return lambda digest: prefix + digest.hex()
         ranks = scope.world_size, scope.worker_id
         if self.name == "lmcache-mp":
             salt = f"@{scope.tenant}" if scope.tenant else ""
             mp = LMCacheScope(model_name(scope, mp=True), *ranks, None, None, scope.group, salt)
-            return list(map(mp.spell, hashes))
+            return mp.spell
         in_process = LMCacheScope(model_name(scope, mp=False), *ranks, self._dtype, scope.layer)
-        return [in_process.spell(int.from_bytes(digest)) for digest in hashes]
+        return lambda digest: in_process.spell(int.from_bytes(digest))
 
 
 class StoredName(NamedTuple):
@@ -95,11 +98,17 @@ def read_name(text: str) -> StoredName | None:
     if parsed is None:
         return None
     inner, chunk_hash = parsed
+    owner = _owner(inner)
+    return None if owner is None else StoredName(*owner, inner, chunk_hash)
+
+
+@lru_cache(maxsize=4096)
+def _owner(inner: LMCacheScope) -> tuple[int, str, str, str | None] | None:
+    """The schema, spelling, namespace and tenant."""
     spelling = "lmcache-mp" if inner.is_mp else "lmcache-inprocess"
     salt = inner.suffix[1:] if inner.is_mp else ""
     if ours := _MODEL_NAME.fullmatch(inner.model):
-        tenant = salt or (None if ours[2] == ABSENT else ours[2])
-        return StoredName(SCHEMA, spelling, ours[1], tenant, inner, chunk_hash)
+        return SCHEMA, spelling, ours[1], salt or (None if ours[2] == ABSENT else ours[2])
     if _ANY_SCHEMA.match(inner.model):
         return None
-    return StoredName(1, spelling, inner.model, tenant_handle(salt), inner, chunk_hash)
+    return 1, spelling, inner.model, tenant_handle(salt)

@@ -45,16 +45,19 @@ def _entry(name: str, form: str, info: os.stat_result) -> Entry:
 
 
 def recognise_file(file: str) -> tuple[str, str, StoredName | None]:
-    name, form = file, ""
-    if "@" in file:
-        name, dot, suffix = file.rpartition(".")
-        form = dot + suffix
-        if form == _FS:
-            name = (_MP_RANK.sub(r"\1@", name) if "@0x" in name else name).replace("-SEP-", "/")
-        if form not in (_FS, LOCAL_DISK) or file_name(name, form) != file:
-            return file, "", None
-    known = read_name(name)
-    return (file, "", None) if known is None else (name, form, known)
+    """The name and form of the entry in `file`, and what its name says if it is recognised."""
+    if "@" not in file:
+        return file, "", read_name(file)
+    stem, dot, suffix = file.rpartition(".")
+    form, marks = dot + suffix, 0
+    if form == _FS:
+        if "@0x" in stem:
+            stem, marks = _MP_RANK.subn(r"\1@", stem)
+        stem = stem.replace("-SEP-", "/")
+    known = read_name(stem) if form in (_FS, LOCAL_DISK) and "/" not in file else None
+    if known is None or (known.spelling == "lmcache-mp") != bool(marks):
+        return file, "", None
+    return stem, form, known
 
 
 class DirectoryStore(Store):

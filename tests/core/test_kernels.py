@@ -86,6 +86,14 @@ def test_packing_at_every_length(native):
             assert native.pack_ints([*ids, bad]) is native.pack_ints([bad, *ids]) is None
 
 
+def test_the_tuple_step_is_python_s_hash(native):
+    rng = random.Random(2)
+    for parent in (0, -1, -2, 2**61 - 1, -(2**61), 2**63 - 1, -(2**63), rng.getrandbits(63)):
+        for count in (0, 1, 2, 257):
+            ids = (2**32 - 1, *(rng.getrandbits(32) for _ in range(256)))[:count]
+            assert native.tuple_step(parent, native.pack_ints(ids)) == hash((parent, ids, ()))
+
+
 @pytest.mark.parametrize(("index", "name"), KERNELS)
 def test_a_long_input_lets_other_threads_run(native, index, name):
     data, has_run, go = bytes(1 << 22), [], threading.Event()

@@ -103,8 +103,9 @@ def test_mp_names(row, tmp_path):
     assert [entry.name for entry, _ in open_store(tmp_path).scan()] == [row["key"]]
 
 
+@pytest.mark.parametrize("kernel", ["", "python"])
 @pytest.mark.parametrize("hash_seed", ["0", "777", "random"])
-def test_the_command_ignores_this_process_s_hash_seed(hash_seed, tmp_path):
+def test_the_command_ignores_this_process_s_hash_seed(hash_seed, kernel, tmp_path):
     vectors = load("inprocess_chunked")
     profile = next(p for p in vectors["profiles"] if p["none_hash"].startswith("-"))
     cases = {case["name"]: case for case in vectors["cases"]}
@@ -112,5 +113,6 @@ def test_the_command_ignores_this_process_s_hash_seed(hash_seed, tmp_path):
     log = write_log(tmp_path / "log", [{k: cases["image A"][k] for k in ("tokens", "mm")}])
     for schema, name in ((1, "image A"), (0, "image A 16-bit")):
         arguments = ["keys", log, "--config", config, "--schema", schema, "--json"]
-        [answer] = json_lines(run_cli(*arguments, env={"PYTHONHASHSEED": hash_seed}).stdout)
+        env = {"PYTHONHASHSEED": hash_seed, "KEYENGINE_KERNEL": kernel}
+        [answer] = json_lines(run_cli(*arguments, env=env).stdout)
         assert [list(row.values()) for row in answer["keys"]] == profile["results"][name]

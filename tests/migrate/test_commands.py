@@ -93,6 +93,15 @@ def test_rollback_removes_only_what_apply_made(site):
     assert store.record_names() == [] and site.migration().status().schema is None
 
 
+def test_an_entry_that_a_node_writes_during_apply_is_the_node_s(site):
+    store, name = open_store(site.url), new_names(site)[0]
+    report = site.apply(progress=lambda *_: store.put(name, b"a live node's"))
+    assert (report.promoted.entries, report.already_promoted.entries) == (5, 1)
+    assert site.migration().verify().passed
+    site.migration().rollback()
+    assert store.get(name) == b"a live node's"
+
+
 def test_prune_asks_first_and_deletes_only_this_deployment_s_legacy_entries(site):
     assert "has not been applied" in run_cli(*site.arguments("prune"), "--yes", status=1).stderr
     own = set(contents(site.url))
