@@ -80,8 +80,9 @@ def draw(rows: list[dict[str, Any]], path: Path) -> None:
     pyplot.rcParams["svg.hashsalt"] = "keyengine"
     figure, axes = pyplot.subplots(figsize=(8, 4.6), layout="constrained")
     labels = [f"{row['workload']}\n{min(row['peers'], key=row['peers'].get)}" for row in rows]
-    bars = axes.barh(labels, [ratio(row) - 1 for row in rows], 0.55, left=1, color="#2f7ec7")
-    axes.bar_label(bars, [f"{ratio(row):.1f}x" for row in rows], padding=4)
+    axes.barh(labels, [ratio(row) - 1 for row in rows], 0.55, left=1, color="#2f7ec7")
+    for position, row in enumerate(rows):
+        axes.text(1.06 * max(ratio(row), row["goal"]), position, f"{ratio(row):.1f}x", va="center")
     axes.scatter(
         [row["goal"] for row in rows], labels, 260, "#222", marker="|", zorder=3, label="goal"
     )

@@ -27,7 +27,11 @@ def test_apply_is_idempotent_and_recorded(store_url, tmp_path):
     again = site.apply()
     assert (again.promoted.entries, again.already_promoted.entries) == (0, 6)
     after = json.loads(run_cli(*site.arguments("status"), "--json").stdout)
-    assert (after["schema"], after["pending"], after["namespace"]) == (2, [], site.engine.namespace_id)
+    assert (after["schema"], after["pending"], after["namespace"]) == (
+        2,
+        [],
+        site.engine.namespace_id,
+    )
     assert [(s["script"], s["status"]) for s in after["steps"]] == [(s, "applied") for s in scripts]
     assert site.migration(site.engine.derive(model="other")).status().pending == scripts
 
@@ -106,8 +110,14 @@ def test_prune_asks_first_and_deletes_only_this_deployment_s_legacy_entries(site
     assert "has not been applied" in run_cli(*site.arguments("prune"), "--yes", status=1).stderr
     own = set(contents(site.url))
     strangers = ["other/model@1@0@ab@bfloat16", "org/vlm@2@0@ab@bfloat16", "org/vlm@1@0@ab@half"]
-    site.writer.write(dict.fromkeys([*strangers, "ke3.0123456789abcdef._._@1@0@ab@bfloat16"], b"kv"))
-    for name in ("notes.txt", "org-SEP-vlm@1@0@ab@bfloat16.tmp", "org-SEP-vlm@1@0@xy@bfloat16.data"):
+    site.writer.write(
+        dict.fromkeys([*strangers, "ke3.0123456789abcdef._._@1@0@ab@bfloat16"], b"kv")
+    )
+    for name in (
+        "notes.txt",
+        "org-SEP-vlm@1@0@ab@bfloat16.tmp",
+        "org-SEP-vlm@1@0@xy@bfloat16.data",
+    ):
         site.writer.write_foreign(name)
     site.apply()
     before = contents(site.url)
@@ -135,12 +145,14 @@ def test_scripts_must_follow_on_from_one_another(tmp_path):
     site = Deployment(tmp_path, tmp_path, [])
     for name, start in (("0001_a.py", 0), ("0002_b.py", 2)):
         (tmp_path / name).write_text(f"FROM_SCHEMA, TO_SCHEMA, plan = {start}, {start + 1}, print")
-    with pytest.raises(MigrationError, match="0002_b goes from schema 2 to 3; it must go up from 1"):
+    with pytest.raises(
+        MigrationError, match="0002_b goes from schema 2 to 3; it must go up from 1"
+    ):
         Migration(site.engine, open_store(tmp_path), scripts=tmp_path)
 
 
 def test_the_records_of_format_1_still_open(tmp_path):
-    """A store that release 0.1 migrated. These bytes stand for every such store, so never edit them."""
+    """A store that release 0.1 migrated. It stands for all such stores, so never edit it."""
     site = Deployment(tmp_path, tmp_path, [])
     saved = json.loads((ROOT / "tests/data/migrated-store-format-1.json").read_text())
     for name, content in saved.items():

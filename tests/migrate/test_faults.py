@@ -95,11 +95,15 @@ class SmallDisk:
         self._folder = folder
         skip_unless(shutil.which("unshare"), "unshare is not installed")
         command = ["unshare", "--map-root-user", "--mount", "sh"]
-        self.shell = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        self.shell = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+        )
         self.path = Path(f"/proc/{self.shell.pid}/root{folder}")
 
     def mount(self, options):
-        self.shell.stdin.write(f"mount -t tmpfs -o {options} none '{self._folder}'; echo $?\n".encode())
+        self.shell.stdin.write(
+            f"mount -t tmpfs -o {options} none '{self._folder}'; echo $?\n".encode()
+        )
         return self.shell.stdout.readline() == b"0\n"
 
 

@@ -54,11 +54,16 @@ def test_exactly_the_safe_entries_are_promoted(source, target, vouch, tmp_path):
     for entry in json.loads((source / "manifest.json").read_text())["entries"]:
         writers = [requests[name] for name in entry["addressed_by"]]
         names = {engine.stored_names(engine.keys(each))[entry["chunk_index"]] for each in writers}
-        plain = any(not each.lora and not (each.tags if path == "mp" else each.cache_salt) for each in writers)
+        plain = any(
+            not each.lora and not (each.tags if path == "mp" else each.cache_salt)
+            for each in writers
+        )
         if len(names) == 1 and (vouch == "trust-log" or (vouch == "clean_for" and plain)):
             expected[names.pop()] = entry["sha256"]
     store = open_store(data)
-    promoted = {e.name: hashlib.sha256(store.read(e)).hexdigest() for e, n in store.scan() if n.schema == 2}
+    promoted = {
+        e.name: hashlib.sha256(store.read(e)).hexdigest() for e, n in store.scan() if n.schema == 2
+    }
     assert promoted == expected and bool(expected) == (vouch != "nothing")
     assert planned["promoted"]["entries"] == len(expected)
     assert planned["skipped"]["not_in_log"]["entries"] == 2

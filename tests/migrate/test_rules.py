@@ -86,7 +86,10 @@ def test_a_writer_that_cannot_be_keyed_spoils_its_entries(deploy, other):
     assert reasons(site.apply()) == {"no_schema_2_key": 1, "ambiguous_ancestor": 3}
 
 
-@pytest.mark.parametrize(("one", "other", "local_disk"), [("a/b", "a-SEP-b", False), ("x/SEP-y", "x-SEP/y", False), ("a/b", "a-b", True)])
+@pytest.mark.parametrize(
+    ("one", "other", "local_disk"),
+    [("a/b", "a-SEP-b", False), ("x/SEP-y", "x-SEP/y", False), ("a/b", "a-b", True)],
+)
 def test_tags_that_meet_in_one_file_name_are_ambiguous(deploy, one, other, local_disk):
     records = [{"tokens": P, "tags": {"t": value}} for value in (one, other)]
     assert reasons(deploy(records, local_disk=local_disk).apply()) == {"ambiguous_writer": 4}

@@ -1,7 +1,7 @@
 """A fleet that upgrades one node at a time. No schema 2 read may return another identity's KV.
 
-A chunk's "KV" is a digest of its true identity and of the KV before it, as loaded. So KV computed on
-top of a wrong hit is wrong here too. The operator declares only what is true.
+A chunk's "KV" is a digest of its true identity and of the KV before it, as loaded. So KV
+computed on top of a wrong hit is wrong here too. The operator declares only what is true.
 """
 
 import hashlib
