@@ -64,6 +64,11 @@ class KeyEngine:
         return self._keyer.scope.namespace
 
     @property
+    def clean_for_matches(self) -> bool:
+        """Whether `legacy.clean_for` vouches for this engine's own namespace."""
+        return self._keyer.is_clean
+
+    @property
     def producers(self) -> tuple[Producer, ...]:
         return self._keyer.producers.producers
 

@@ -13,8 +13,7 @@ TO_SCHEMA = 2
 
 def plan(context: Context) -> Ledger:
     engine = context.engine
-    is_clean = engine.config.legacy.clean_for == engine.namespace_id
-    if not (is_clean or context.trust_log):
+    if not (engine.clean_for_matches or context.trust_log):
         context.note(
             "Nothing is vouched for, so nothing is promoted. Set legacy.clean_for = "
             f'"{engine.namespace_id}" or pass --trust-log, if what they declare is true.'
@@ -24,14 +23,12 @@ def plan(context: Context) -> Ledger:
         assert entry.known is not None
         ledger.saw(entry.known, entry.timestamp)
         if not entry.bypassed:
-            record(context, ledger, entry, entry.known, is_clean)
+            record(context, ledger, entry, entry.known)
     return ledger
 
 
-def record(
-    context: Context, ledger: Ledger, entry: LogEntry, request: Request, is_clean: bool
-) -> None:
-    engine = context.engine
+def record(context: Context, ledger: Ledger, entry: LogEntry, request: Request) -> None:
+    engine, is_clean = context.engine, context.engine.clean_for_matches
     try:
         old = engine.legacy_keys(request)
     except RequestError:

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from keyengine.cli.output import FAILED, print_json, printable, warn
-from keyengine.errors import LogError, RequestError
+from keyengine.cli.output import FAILED, print_json, warn
+from keyengine.errors import LogError, RequestError, printable
 from keyengine.logs import LogEntry
 from keyengine.request import Request
 

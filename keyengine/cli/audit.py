@@ -54,7 +54,7 @@ def audit(
     engine = KeyEngine(Config.load(stated, legacy=recomputable(stated.legacy.path)))
     is_assumed = deployed is None
     if deployed is None:
-        is_clean = stated.legacy.clean_for == engine.namespace_id
+        is_clean = engine.clean_for_matches
         reads_legacy = stated.phase == "legacy" or (stated.phase == "dual" and is_clean)
         deployed = stated.legacy.schema if reads_legacy else 2
     with _halved(log, switch_after) as (stream, split):

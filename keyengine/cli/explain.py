@@ -9,9 +9,9 @@ import msgspec
 from keyengine import explain as library
 from keyengine.cli import options
 from keyengine.cli.answers import label
-from keyengine.cli.output import print_json, print_table, printable, warn
+from keyengine.cli.output import print_json, print_table, warn
 from keyengine.engine import KeyEngine
-from keyengine.errors import ConfigError, KeyFormatError, LogError
+from keyengine.errors import ConfigError, KeyFormatError, LogError, printable
 from keyengine.logs import LogEntry
 
 

@@ -1,6 +1,6 @@
 import click
 
-from keyengine.cli.output import printable
+from keyengine.errors import printable
 from keyengine.wire.curve import write_keys
 
 

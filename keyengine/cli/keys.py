@@ -4,8 +4,8 @@ import click
 
 from keyengine.cli import options
 from keyengine.cli.answers import answer_each, label
-from keyengine.cli.output import printable
 from keyengine.engine import KeyEngine
+from keyengine.errors import printable
 from keyengine.logs import LogEntry
 from keyengine.request import Request
 

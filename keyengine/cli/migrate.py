@@ -14,14 +14,13 @@ from keyengine.cli.output import (
     FAILED,
     print_json,
     print_table,
-    printable,
     progress_bar,
     size_text,
     warn,
 )
 from keyengine.cli.store import print_holdings
 from keyengine.engine import KeyEngine
-from keyengine.errors import ConfigError, RequestError
+from keyengine.errors import ConfigError, RequestError, printable
 from keyengine.identity import LoRA
 from keyengine.migration import Migration, Report
 from keyengine.migration.promote import Progress

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import msgspec
 
-from keyengine.errors import printable as printable
+from keyengine.errors import printable
 
 FAILED, WRONG_CALL = 1, 2
 

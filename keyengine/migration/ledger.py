@@ -79,7 +79,7 @@ class Ledger:
         self._links: set[tuple[bytes, bytes]] = set()
         self._log_start: float | None = None
         self._log_end: float | None = None
-        self._is_clean = config.legacy.clean_for == engine.namespace_id
+        self._is_clean = engine.clean_for_matches
         self._older_than_log = 0
         self._is_settled = self._any_judged = self._any_matched = False
 

@@ -48,7 +48,7 @@ class Migration:
             namespace=engine.namespace_id,
             phase=engine.config.phase,
             target=engine.config.target,
-            clean_for_matches=engine.config.legacy.clean_for == engine.namespace_id,
+            clean_for_matches=engine.clean_for_matches,
             schema=state.schema,
             steps=list(state.steps),
             pending=self._pending(),

@@ -80,14 +80,18 @@ def through_file_name(text: str) -> str:
     return text.replace("/", "-SEP-").replace("-SEP-", "/")
 
 
-def is_mp_name(text: str) -> bool:
+def _match_mp(text: str) -> re.Match[str] | None:
     # Only an MP name has 8 characters between its first two "@", and that is quick to see.
-    return text.startswith("@", text.find("@") + 9) and _MP.fullmatch(text) is not None
+    return _MP.fullmatch(text) if text.startswith("@", text.find("@") + 9) else None
+
+
+def is_mp_name(text: str) -> bool:
+    return _match_mp(text) is not None
 
 
 def parse(text: str) -> tuple[LMCacheScope, int | bytes] | None:
     """The scope and hash of an LMCache key string, or None if it is not one."""
-    if is_mp_name(text) and (match := _MP.fullmatch(text)):
+    if match := _match_mp(text):
         return _mp_scope(*match.group(1, 2, 3, 5)), bytes.fromhex(match[4])
     if match := _IN_PROCESS.fullmatch(text):
         return _in_process_scope(*match.group(1, 2, 3, 5, 6, 7)), int(match[4], 16)

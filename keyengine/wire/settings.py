@@ -59,7 +59,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
         config, legacy = engine.config, engine.config.legacy
         reads: tuple[int, ...] = () if config.phase == "legacy" else (SCHEMA,)
         profile = None
-        if not reads or (config.phase == "dual" and legacy.clean_for == engine.namespace_id):
+        if not reads or (config.phase == "dual" and engine.clean_for_matches):
             reads += (legacy.schema,)
             profile = LegacyProfile(
                 legacy.path,

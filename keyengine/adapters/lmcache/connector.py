@@ -24,6 +24,7 @@ class PlannedConnector(KVConnectorBase_V1):
                 reason="kv_groups",
             )
         self._block_size: int = vllm_config.cache_config.block_size
+        self._failed_blocks: set[int] = set()  # the worker's side adds to it
 
     @property
     def adapter(self) -> VLLMAdapter:
@@ -33,6 +34,10 @@ class PlannedConnector(KVConnectorBase_V1):
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         groups = blocks.get_block_ids()
         self._planner.allocated(request, groups[0] if groups else [], num_external_tokens)
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        failed, self._failed_blocks = self._failed_blocks, set()
+        return failed
 
     def reset_cache(self) -> bool | None:
         """Nothing is deleted: other engines share the store, and new weights get new keys."""

@@ -106,7 +106,6 @@ class KeyEngineConnector(PlannedConnector):
             engine = _check_started(self._lmcache.lmcache_engine)
             engine.token_database = ChainDatabase(config, engine.metadata)
             self._stores: list[tuple[Transfer, Any]] = []
-            self._failed_blocks: set[int] = set()
             self._spoiled: set[str] = set()
 
     @classmethod
@@ -171,10 +170,6 @@ class KeyEngineConnector(PlannedConnector):
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, None]:
         self._spoiled -= finished_req_ids
         return None, None
-
-    def get_block_ids_with_load_errors(self) -> set[int]:
-        failed, self._failed_blocks = self._failed_blocks, set()
-        return failed
 
     def shutdown(self) -> None:
         # LMCache's own shutdown closes sockets that other threads wait on, so vLLM never calls it.

@@ -229,7 +229,6 @@ class KeyEngineMPConnector(PlannedConnector):
         self._writers: dict[str, str] = {}  # the model under which each open session has stored
         self._closing: dict[str, set[str]] = {}  # by model
         self._held: dict[str, set[str]] = {}
-        self._failed_blocks: set[int] = set()
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self._kv_caches = kv_caches
@@ -316,10 +315,6 @@ class KeyEngineMPConnector(PlannedConnector):
         for request_id in sent:
             del self._held[request_id]
         return sent, loaded
-
-    def get_block_ids_with_load_errors(self) -> set[int]:
-        failed, self._failed_blocks = self._failed_blocks, set()
-        return failed
 
     def shutdown(self) -> None:
         if self.role == KVConnectorRole.SCHEDULER:

@@ -143,7 +143,7 @@ class VLLMAdapter:
         logging.getLogger("vllm.keyengine").info(
             "keyengine: namespace %s, phase %s", self._engine.namespace_id, config.phase
         )
-        if config.phase == "dual" and config.legacy.clean_for != self._engine.namespace_id:
+        if config.phase == "dual" and not self._engine.clean_for_matches:
             _logger.warning(
                 "phase 'dual' reads no legacy entry, since legacy.clean_for is not %r",
                 self._engine.namespace_id,
