@@ -16,7 +16,7 @@ from pathlib import Path
 from timing import machine, run_keyengine
 
 from keyengine import KeyEngine, Request
-from keyengine.batches import batched
+from keyengine._util.batches import batched
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from support import RedisServer, write_config

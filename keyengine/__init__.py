@@ -1,7 +1,7 @@
 """Names for the chunks of an LLM's KV cache: hash(tokens, per-chunk extra keys)."""
 
+from keyengine._util import moved as _moved
 from keyengine.config import Config
-from keyengine.content import adapter_digest, media_id
 from keyengine.engine import KeyEngine
 from keyengine.errors import (
     ConfigError,
@@ -15,16 +15,19 @@ from keyengine.errors import (
     RequestError,
     StoreError,
 )
-from keyengine.extra_key import ExtraKey
-from keyengine.identity import LoRA, Media, PromptEmbeds
-from keyengine.key import CacheEngineKey, Keys, tenant_handle
-from keyengine.phases import Plan
+from keyengine.key import CacheEngineKey, KeyChain, Keys, Scope, tenant_handle
+from keyengine.legacy.keys import LegacyKeys
+from keyengine.legacy.plan import Plan
 from keyengine.producers.base import Producer
 from keyengine.request import Request
-from keyengine.schema.legacy import LegacyKeys
+from keyengine.request.content import adapter_digest, media_id
+from keyengine.request.extra_key import ExtraKey
+from keyengine.request.identity import LoRA, Media, PromptEmbeds
 from keyengine.tracker import Tracker
 
 __version__ = "0.1.0"
+
+_moved.keep_released_names()
 
 __all__ = [
     "CacheEngineKey",
@@ -32,6 +35,7 @@ __all__ = [
     "ConfigError",
     "ExtraKey",
     "IdentityError",
+    "KeyChain",
     "KeyEngine",
     "KeyEngineError",
     "KeyFormatError",
@@ -48,6 +52,7 @@ __all__ = [
     "PromptEmbeds",
     "Request",
     "RequestError",
+    "Scope",
     "StoreError",
     "Tracker",
     "adapter_digest",

@@ -4,27 +4,35 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias
 
 import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, force_setattr
 
-from keyengine import values
-from keyengine.dtypes import canonical_dtype
+from keyengine._util.dtypes import canonical_dtype
+from keyengine._util.textfile import READ_ERRORS, open_text
 from keyengine.errors import ConfigError, RequestError, quote, unknown_name
 from keyengine.key import MAX_SHARD_NUMBER
-from keyengine.limits import MAX_TOKEN_ID, MAX_TOKENS, check_text
-from keyengine.textfile import READ_ERRORS, open_text
+from keyengine.legacy.phases import is_migrating
+from keyengine.request import values
+from keyengine.request.limits import MAX_TOKEN_ID, MAX_TOKENS, check_text
 
 ConfigSource: TypeAlias = "Config | Mapping[str, Any] | str | os.PathLike[str]"
 
 DEFAULT_PRODUCERS = ("mm_hash", "lora", "cache_salt", "prompt_embeds", "tags")
+# With the [namespace] table, what the namespace id is made from. Their order is part of schema 2.
+NAMESPACE_FIELDS = ("model", "revision", "kv_dtype", "chunk_size", "separator", "lookahead", "hash")
 MAX_CONFIG_CHARACTERS = 1 << 20
 VLLM_ALGORITHMS = ("sha256", "sha256_cbor", "sha256_cbor_64bit", "xxhash", "xxhash_cbor")
 
 _TokenId = Annotated[int, Meta(ge=0, le=MAX_TOKEN_ID)]
 _ShardCount = Annotated[int, Meta(ge=1, le=MAX_SHARD_NUMBER)]
+
+
+class Ranks(NamedTuple):
+    world_size: int
+    worker_id: int
 
 
 class LegacyConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -101,12 +109,13 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 raise ConfigError(message)
 
     @property
-    def stored_ranks(self) -> tuple[int, int]:
-        """(world size, rank) in names. Under MLA all ranks hold the same KV, and share one copy."""
-        return (1, 0) if self.mla else (self.world_size, self.worker_id)
+    def stored_ranks(self) -> Ranks:
+        """The ranks in names. Under MLA all ranks hold the same KV, and share one copy."""
+        return Ranks(1, 0) if self.mla else Ranks(self.world_size, self.worker_id)
 
     def _contradictions(self) -> list[tuple[bool, str]]:
         for_mp = self.target == "lmcache-mp"
+        has_legacy_keys = is_migrating(self.phase)
         return [
             (
                 self.hash != "sha256" and not self.trusted_clients,
@@ -118,7 +127,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 f"worker_id is {self.worker_id}; it must be below world_size ({self.world_size})",
             ),
             (
-                self.write_legacy and self.phase == "native",
+                self.write_legacy and not has_legacy_keys,
                 "write_legacy is set in phase 'native'; remove it, or use phase 'dual'",
             ),
             (
@@ -132,11 +141,11 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 "partial_chunks, separator and layers, or choose another target",
             ),
             (
-                self.phase != "native" and self.legacy.path == "mp" and self.layers is not None,
+                has_legacy_keys and self.legacy.path == "mp" and self.layers is not None,
                 "layers is set, but LMCache's MP keys name no layer; remove it, or set legacy.path",
             ),
             (
-                self.phase != "native" and self.legacy.path != "mp" and self.kv_groups > 1,
+                has_legacy_keys and self.legacy.path != "mp" and self.kv_groups > 1,
                 "kv_groups is set, but LMCache's in-process keys name no group; remove it, or set "
                 "legacy.path",
             ),

@@ -2,19 +2,21 @@
 
 import warnings
 from collections.abc import Sequence
-from itertools import product
+from itertools import product, starmap
 from typing import Any, Self
 
 from keyengine.config import Config, ConfigSource
 from keyengine.errors import ConfigError, RequestError, quote
-from keyengine.key import Keys
+from keyengine.key import KeyChain, Keys, Scope
 from keyengine.keyer import Keyer
-from keyengine.phases import Plan, lost_by_legacy_key
+from keyengine.legacy.keys import LegacyKeys
+from keyengine.legacy.losses import lost_by_legacy_key
+from keyengine.legacy.plan import Plan
 from keyengine.producers.base import Producer
 from keyengine.producers.loader import load_producers
 from keyengine.producers.runner import ProducerRunner
 from keyengine.request import Request
-from keyengine.schema.legacy import LegacyKeys
+from keyengine.targets.base import Shard
 from keyengine.tracker import Tracker
 
 
@@ -28,7 +30,7 @@ class KeyEngine:
         checked = Config.load(config)
         self._plugins = tuple(plugins)
         self._keyer = Keyer(checked, ProducerRunner(load_producers(checked, self._plugins)))
-        if self._keyer.producers.substitutes and checked.phase == "native":
+        if self._keyer.producers.substitutes and not self._keyer.phase.is_migrating:
             warnings.warn(
                 "placeholder_substitution is deprecated outside a migration and does nothing in "
                 "phase 'native'; remove it from 'producers', and let mm_hash key the media",
@@ -51,7 +53,8 @@ class KeyEngine:
         if settings.keys() & {"producers", "producer"}:
             return type(self)(config, plugins=self._plugins)
         derived = object.__new__(type(self))
-        derived._plugins, derived._keyer = self._plugins, Keyer(config, self._keyer.producers)
+        derived._plugins = self._plugins
+        derived._keyer = Keyer(config, self._keyer.producers)
         return derived
 
     @property
@@ -64,9 +67,14 @@ class KeyEngine:
         return self._keyer.scope.namespace
 
     @property
+    def scope(self) -> Scope:
+        """The scope of a request without a salt: the namespace, the layout and this rank."""
+        return self._keyer.scope
+
+    @property
     def clean_for_matches(self) -> bool:
         """Whether `legacy.clean_for` vouches for this engine's own namespace."""
-        return self._keyer.is_clean
+        return self._keyer.clean_for_matches
 
     @property
     def producers(self) -> tuple[Producer, ...]:
@@ -89,7 +97,7 @@ class KeyEngine:
     def plan(self, request: Request) -> Plan:
         """The keys to read and to write in the configured phase."""
         keyer = self._keyer
-        extras = keyer.admit(_checked(request), legacy_only=keyer.config.phase == "legacy")
+        extras = keyer.admit(_checked(request), legacy_only=not keyer.phase.uses_schema_2)
         return keyer.plan(
             request,
             extras,
@@ -108,24 +116,18 @@ class KeyEngine:
         """The identity of `request` that a legacy key leaves out; None if it may use one."""
         return lost_by_legacy_key(self.config, request, self._keyer.producers.extras(request))
 
-    def stored_names(self, keys: Keys | LegacyKeys, *, all_shards: bool = False) -> list[str]:
+    def stored_names(self, keys: KeyChain, *, all_shards: bool = False) -> list[str]:
         """The names that `keys` have in a store, under the configured `target`.
 
         With `all_shards`, each chunk's names for every rank, layer and KV group stand together.
         """
-        scope = keys.scope
-        shards: list[tuple[int | None, int | None, int | None]] = [(None, None, None)]
-        if all_shards:
-            layers = range(self.config.layers) if self.config.layers else [None]
-            shards = list(product(range(scope.world_size), layers, range(self.config.kv_groups)))
-        if isinstance(keys, LegacyKeys):
-            columns = [keys.for_shard(*shard).texts() for shard in shards]
-        else:
-            target = self._keyer.target
-            hashes = target.hashes(keys)
-            columns = [
-                list(map(target.speller(keys.scope.for_shard(*at)), hashes)) for at in shards
-            ]
+        target = self._keyer.target
+        if not all_shards:
+            [names] = target.names(keys, [Shard()])
+            return names
+        layers = range(self.config.layers) if self.config.layers else [None]
+        shards = product(range(keys.scope.world_size), layers, range(self.config.kv_groups))
+        columns = target.names(keys, list(starmap(Shard, shards)))
         return [name for row in zip(*columns, strict=True) for name in row]
 
     def __reduce__(self) -> tuple[Any, ...]:

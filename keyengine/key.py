@@ -5,14 +5,14 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import Self, overload
+from typing import Protocol, Self, overload
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from keyengine import values
 from keyengine.errors import KeyFormatError, quote
-from keyengine.limits import check_text
+from keyengine.request import values
+from keyengine.request.limits import check_position, check_text
 
 SCHEMA = 2
 MAX_SHARD_NUMBER = 65_535
@@ -23,6 +23,14 @@ _TEXT = re.compile(
     rf"ke2\.([0-9a-f]{{16}})\.([0-9a-f]{{24}}|_)\.([0-9a-f]{{16}}|_)"
     rf"\.({_NUMBER})-({_NUMBER})-({_NUMBER}|_)-({_NUMBER})\.([0-9a-f]{{64}}|[0-9a-f]{{32}})"
 )
+
+
+def end_of(spans: Sequence[tuple[int, int]]) -> int:
+    """The token at which the last of a chain's spans ends."""
+    if not spans:
+        return 0
+    _, end = spans[-1]
+    return end
 
 
 def tenant_handle(cache_salt: str | None) -> str | None:
@@ -127,6 +135,39 @@ class CacheEngineKey(Struct, frozen=True, gc=False):
         return f"CacheEngineKey.parse({str(self)!r})"
 
 
+class _Sharded(Protocol):
+    @property
+    def world_size(self) -> int: ...
+
+
+class KeyChain(Protocol):
+    """The keys of one request under one schema: `Keys`, or `LegacyKeys`."""
+
+    @property
+    def schema(self) -> int: ...
+
+    @property
+    def scope(self) -> _Sharded:
+        """What all its keys have in common."""
+
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        """(start, end) in tokens, for each key."""
+
+    def texts(self) -> list[str]:
+        """The text of every key."""
+
+    def for_shard(
+        self, worker_id: int | None = None, layer: int | None = None, group: int | None = None
+    ) -> "KeyChain":
+        """The same chunks on another rank, layer or KV group."""
+
+    def prefix(self, count: int) -> "KeyChain":
+        """The first `count` keys, or all if there are fewer."""
+
+    def __len__(self) -> int: ...
+
+
 class Keys(Sequence[CacheEngineKey]):
     """The keys of a request, in order. The hashing is done; key objects are made on demand.
 
@@ -180,6 +221,12 @@ class Keys(Sequence[CacheEngineKey]):
         scope = self.scope.for_shard(worker_id, layer, group)
         return Keys(scope, self._size, self.digests, b"", self._cuts, self._end)
 
+    def prefix(self, count: int) -> "Keys":
+        """The first `count` keys, or all if there are fewer."""
+        spans = self.spans[: check_position("the count of keys", count)]
+        digests = self.digests[: len(spans) * self._size]
+        return Keys(self.scope, self._size, digests, b"", spans, end_of(spans))
+
     def __len__(self) -> int:
         return self._count + bool(self._last)
 
@@ -197,7 +244,9 @@ class Keys(Sequence[CacheEngineKey]):
         return CacheEngineKey(self.scope, bytes(self._settled[start : start + self._size]))
 
     def __iter__(self) -> Iterator[CacheEngineKey]:
-        scope, size, digests = self.scope, self._size, self.digests
+        scope = self.scope
+        size = self._size
+        digests = self.digests
         for start in range(0, len(digests), size):
             yield CacheEngineKey(scope, digests[start : start + size])
 
@@ -211,3 +260,7 @@ class Keys(Sequence[CacheEngineKey]):
 
     def __repr__(self) -> str:
         return f"<{len(self)} keys under {self.scope.prefix}>"
+
+
+def no_keys(scope: Scope) -> Keys:
+    return Keys(scope, hashlib.sha256().digest_size, b"", b"", (), 0)

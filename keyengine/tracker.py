@@ -4,15 +4,16 @@ from collections.abc import Iterable
 from typing import Any
 
 from keyengine.errors import RequestError
-from keyengine.extra_key import Extra
-from keyengine.identity import Media, PromptEmbeds
 from keyengine.key import Keys
 from keyengine.keyer import Keyer
-from keyengine.limits import check_position, check_token_count
-from keyengine.phases import Plan
-from keyengine.request import Request, check_media
-from keyengine.schema.legacy import LegacyKeys
-from keyengine.tokens import TOKEN_BYTES, pack
+from keyengine.legacy.keys import LegacyKeys
+from keyengine.legacy.plan import Plan
+from keyengine.request import Request
+from keyengine.request.extra_key import EncodedKey
+from keyengine.request.identity import Media, PromptEmbeds
+from keyengine.request.limits import check_position, check_token_count
+from keyengine.request.request import check_media
+from keyengine.request.tokens import TOKEN_BYTES, pack
 
 
 class _Watched(Request):
@@ -23,12 +24,14 @@ class _Watched(Request):
     def __init__(self, identity: Request, source: bytearray) -> None:
         for slot in Request.__slots__:
             setattr(self, slot, getattr(identity, slot))
-        self._source, self.was_read = source, False
+        self._source = source
+        self.was_read = False
 
     @property
     def packed_tokens(self) -> bytes:
         if not self.was_read:
-            self._packed, self.was_read = bytes(self._source), True
+            self._packed = bytes(self._source)
+            self.was_read = True
         return self._packed
 
 
@@ -41,7 +44,7 @@ class Tracker:
     def __init__(self, keyer: Keyer, request: Request) -> None:
         self._keyer = keyer
         self._scope = keyer.scope_for(request)
-        self._progress = keyer.schema.start()
+        self._state = keyer.schema.start()
         self._legacy: LegacyKeys | None = None
         self._packed = bytearray(request.packed_tokens)
         self._adopt(request.replace(tokens=()), self._packed, unchanged=0)
@@ -58,9 +61,9 @@ class Tracker:
     @property
     def keys(self) -> Keys:
         """The schema 2 keys as they stand now. Later changes do not alter what is returned."""
-        if self._keyer.config.phase == "legacy":
+        if not self._keyer.phase.uses_schema_2:
             self._keyer.producers.check_covered(self._identity)
-        return self._progress.keys(self._scope, self._packed)
+        return self._state.keys(self._scope, self._packed)
 
     @property
     def plan(self) -> Plan:
@@ -69,7 +72,8 @@ class Tracker:
 
     def extend(self, tokens: Any, mm: Iterable[Media] | None = ()) -> None:
         """Append tokens, and any media that came with them, at offsets from the prompt's start."""
-        added, media = pack(tokens), () if mm is None or mm == () else check_media(mm)
+        added = pack(tokens)
+        media = () if mm is None or mm == () else check_media(mm)
         before = self.token_count
         check_token_count(before + len(added) // TOKEN_BYTES)
         self._packed += added
@@ -83,7 +87,7 @@ class Tracker:
         except RequestError:
             del self._packed[before * TOKEN_BYTES :]
             raise
-        self._progress.advance(self._packed)
+        self._state.advance(self._packed)
 
     def truncate(self, token_count: int) -> None:
         """Keep `token_count` tokens, and forget the media and embeddings that start after them."""
@@ -101,16 +105,19 @@ class Tracker:
 
     def _adopt(self, identity: Request, packed: bytearray, unchanged: int) -> None:
         """Check a new state in full, and only then take it."""
-        keyer, watched = self._keyer, _Watched(identity, packed)
-        keyer.producers.check_covered(identity, legacy_only=keyer.config.phase == "legacy")
+        keyer = self._keyer
+        watched = _Watched(identity, packed)
+        keyer.producers.check_covered(identity, legacy_only=not keyer.phase.uses_schema_2)
         guard = keyer.guard_for(identity)
         if guard is not None:
             guard.check(packed)
-        self._extras: list[Extra] = keyer.producers.extras(watched)
-        self._identity, self._packed, self._guard = identity, packed, guard
+        self._extras: list[EncodedKey] = keyer.producers.extras(watched)
+        self._identity = identity
+        self._packed = packed
+        self._guard = guard
         self._reads_tokens = watched.was_read
-        self._progress.rewind(unchanged, self._extras)
-        self._progress.advance(packed)
+        self._state.rewind(unchanged, self._extras)
+        self._state.advance(packed)
 
     def _legacy_keys(self) -> LegacyKeys:
         schema = self._keyer.config.legacy.schema

@@ -28,7 +28,8 @@ def plan(context: Context) -> Ledger:
 
 
 def record(context: Context, ledger: Ledger, entry: LogEntry, request: Request) -> None:
-    engine, is_clean = context.engine, context.engine.clean_for_matches
+    engine = context.engine
+    is_clean = context.engine.clean_for_matches
     try:
         old = engine.legacy_keys(request)
     except RequestError:

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+import tomli_w
 
 from keyengine import KeyEngine
 
@@ -62,15 +63,14 @@ def write_log(path, records):
 
 
 def write_config(path, settings):
-    path.write_text("".join(f"{json.dumps(k)} = {_toml(v)}\n" for k, v in settings.items()))
+    path.write_text(tomli_w.dumps(_without_none(settings)), encoding="utf-8")
     return path
 
 
-def _toml(value):
-    if isinstance(value, dict):
-        pairs = [f"{json.dumps(k)} = {_toml(v)}" for k, v in value.items() if v is not None]
-        return "{" + ", ".join(pairs) + "}"
-    return json.dumps(value)
+def _without_none(value):
+    if not isinstance(value, dict):
+        return value
+    return {name: _without_none(item) for name, item in value.items() if item is not None}
 
 
 def skip_unless(available, reason):

@@ -1,4 +1,4 @@
-"""A whole vLLM connector over a keyengine store. docs/embedding.md walks through it.
+"""A whole vLLM connector over a keyengine store. docs/writing-a-connector.md walks through it.
 
 It copies whole blocks, so it works with any KV layout whose first axis is the block. It serves one
 rank and one KV group, and copies in line: it is a guide, not a fast cache.
@@ -37,7 +37,10 @@ class DirectoryConnector(KVConnectorBase_V1):
         self._failed_blocks = set()
         if role == KVConnectorRole.SCHEDULER:
             self.adapter = VLLMAdapter(vllm_config, chunk_size=self._block_size, phase="native")
-            self._requests, self._hits, self._blocks, self._copies = {}, {}, {}, Copies()
+            self._requests = {}
+            self._hits = {}
+            self._blocks = {}
+            self._copies = Copies()
 
     # The scheduler's side
 
@@ -71,7 +74,8 @@ class DirectoryConnector(KVConnectorBase_V1):
             if last > first:
                 names = self._names(keys.plan().writes)[first:last]
                 self._copies.stores += zip(names, self._blocks[request_id][first:], strict=False)
-        copies, self._copies = self._copies, Copies()
+        copies = self._copies
+        self._copies = Copies()
         return copies
 
     def request_finished(self, request, block_ids):
@@ -110,7 +114,8 @@ class DirectoryConnector(KVConnectorBase_V1):
             self._store.put(name, safetensors.torch.save(values))
 
     def get_block_ids_with_load_errors(self):
-        failed, self._failed_blocks = self._failed_blocks, set()
+        failed = self._failed_blocks
+        self._failed_blocks = set()
         return failed
 
     def wait_for_layer_load(self, layer_name):

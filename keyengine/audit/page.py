@@ -25,7 +25,9 @@ td { overflow-wrap: anywhere; unicode-bidi: isolate; }
 
 
 def to_html(result: Audit) -> str:
-    day, total = result.day_one, result.chunks
+    """The audit as one HTML page that needs no other file."""
+    day = result.day_one
+    total = result.chunks
     schemas = [
         (
             f"Schema {each.schema}: {SCHEMAS[each.schema]}",

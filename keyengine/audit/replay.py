@@ -7,21 +7,24 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128_digest
 
+from keyengine._util.seen import SeenKeys
 from keyengine.audit import truth
 from keyengine.audit.report import CAUSES, SCHEMAS, Audit, DayOne, Example, SchemaResult
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError, LogError, RequestError, quote
+from keyengine.legacy.losses import lost_media
 from keyengine.logs import LogEntry
-from keyengine.phases import lost_media
 from keyengine.producers.loader import BUILT_IN
 from keyengine.producers.runner import ProducerRunner
 from keyengine.request import Request
-from keyengine.seen import SeenKeys
 
-_EXAMPLES_A_CAUSE, _MOST_ERRORS = 3, 20
+_EXAMPLES_A_CAUSE = 3
+_MOST_ERRORS = 20
 _CAUSE_NAMES = (None, *CAUSES)
 # Key prefixes in the one table, besides a schema's digit.
-_STORED_SINCE_SWITCH, _CONTESTED, _LABEL = b"s", b"c", b"l"
+_STORED_SINCE_SWITCH = b"s"
+_CONTESTED = b"c"
+_LABEL = b"l"
 _STORED = struct.Struct(f"<{truth.FINGERPRINT_BYTES}sQB?")
 
 
@@ -61,17 +64,20 @@ class _Replay:
     def __init__(self, engine: KeyEngine, result: Audit, seen: SeenKeys) -> None:
         self._engine = engine.derive(legacy=recomputable(engine.config.legacy.path))
         self._plugins = ProducerRunner([p for p in engine.producers if p.name not in BUILT_IN])
-        self._result, self._seen = result, seen
+        self._result = result
+        self._seen = seen
 
     def serve(self, number: int, entry: LogEntry) -> None:
-        engine, request = self._engine, entry.request
+        engine = self._engine
+        request = entry.request
         ids = {2: [b"2" + key.digest[:16] for key in engine.keys(request)]}
         ids |= self._legacy_ids(entry)
         wanted = truth.fingerprints(engine.config, request, self._plugins.extras(request))
         overlap = truth.overlap_start(request)
         found = self._seen.get([each for chain in ids.values() for each in chain])
         name = "" if entry.request_id is None else f"{str(entry.request_id)[:200]}, "
-        label, new = f"{name}line {entry.line}", {}
+        label = f"{name}line {entry.line}"
+        new = {}
         self._result.chunks += len(ids[2])
         served: dict[int, list[_Stored]] = {}
         for schema, chain in ids.items():
@@ -157,7 +163,8 @@ class _Replay:
         hits: list[_Stored],
         wanted: list[bytes],
     ) -> dict[bytes, bytes]:
-        day, schema = self._result.day_one, self._engine.config.legacy.schema
+        day = self._result.day_one
+        schema = self._engine.config.legacy.schema
         own = [_STORED_SINCE_SWITCH + each for each in ids[2]]
         contested = [_CONTESTED + each for each in ids[schema][: len(hits)]]
         marked = self._seen.get(own + contested)

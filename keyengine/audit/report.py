@@ -49,6 +49,8 @@ class DayOne(Struct):
 
 
 class Audit(Struct):
+    """What a log would have hit under each schema, and how many of those hits are wrong."""
+
     deployed: int
     day_one: DayOne
     requests: int = 0

@@ -5,14 +5,14 @@ So a key that leaves something out is caught under every schema, schema 2 with a
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from xxhash import xxh3_64_digest
 
-from keyengine import values
 from keyengine.config import Config
-from keyengine.extra_key import Extra
-from keyengine.request import Request
-from keyengine.tokens import TOKEN_BYTES
+from keyengine.request import Request, values
+from keyengine.request.extra_key import EncodedKey
+from keyengine.request.tokens import TOKEN_BYTES
 
 # A fingerprint is 8 bytes for each of these. The first that differs names a wrong hit's cause.
 _PARTS = ("lora", "cache_salt", "tags", "media_ids", "media_spans", "plugin", "tokens", "lookahead")
@@ -20,27 +20,41 @@ _NOTHING = bytes(8)
 FINGERPRINT_BYTES = len(_PARTS) * len(_NOTHING)
 
 
-def fingerprints(config: Config, request: Request, plugin_extras: Sequence[Extra]) -> list[bytes]:
+class _Fact(NamedTuple):
+    start: int  # the first token that it changes
+    part: str
+    value: bytes
+
+
+def fingerprints(
+    config: Config, request: Request, plugin_extras: Sequence[EncodedKey]
+) -> list[bytes]:
     """One for each chunk, a short tail included."""
-    facts: list[tuple[int, str, bytes]] = []  # from which token, to which part, what
+    facts: list[_Fact] = []
     if lora := request.lora:
-        facts.append((lora.start, "lora", values.encode([lora.digest or [lora.name], lora.start])))
+        facts.append(
+            _Fact(lora.start, "lora", values.encode([lora.digest or [lora.name], lora.start]))
+        )
     if request.cache_salt:
-        facts.append((0, "cache_salt", request.cache_salt.encode()))
+        facts.append(_Fact(0, "cache_salt", request.cache_salt.encode()))
     if request.tags:
-        facts.append((0, "tags", values.encode(request.tags)))
+        facts.append(_Fact(0, "tags", values.encode(request.tags)))
     for item in request.mm:
-        facts.append((item.offset, "media_ids", item.identifier.encode()))
-        facts.append((item.offset, "media_spans", values.encode([item.offset, item.length])))
-    facts += [(extra.start, "plugin", values.encode(extra)) for extra in plugin_extras]
+        facts.append(_Fact(item.offset, "media_ids", item.identifier.encode()))
+        facts.append(_Fact(item.offset, "media_spans", values.encode([item.offset, item.length])))
+    facts += [_Fact(extra.start, "plugin", values.encode(extra)) for extra in plugin_extras]
     facts.sort(reverse=True)
 
-    packed, reach = request.packed_tokens, config.lookahead * TOKEN_BYTES
-    parts, tokens, result = dict.fromkeys(_PARTS[:-2], _NOTHING), _NOTHING, []
-    identity, size = b"".join(parts.values()), config.chunk_size * TOKEN_BYTES
+    packed = request.packed_tokens
+    reach = config.lookahead * TOKEN_BYTES
+    parts = dict.fromkeys(_PARTS[:-2], _NOTHING)
+    tokens = _NOTHING
+    result = []
+    identity = b"".join(parts.values())
+    size = config.chunk_size * TOKEN_BYTES
     for start in range(0, len(packed), size):
         end = min(start + size, len(packed))
-        while facts and facts[-1][0] * TOKEN_BYTES < end + reach:
+        while facts and facts[-1].start * TOKEN_BYTES < end + reach:
             _, part, fact = facts.pop()
             parts[part] = xxh3_64_digest(parts[part] + fact)
             identity = b"".join(parts.values())

@@ -28,7 +28,8 @@ def answer_each(
         try:
             fields = answer(entry.request)
         except (RequestError, LogError) as error:
-            any_refused, fields = True, {"error": f"line {entry.line}: {error}"}
+            any_refused = True
+            fields = {"error": f"line {entry.line}: {error}"}
         if print_rows is None:
             print_json({"request_id": entry.request_id, **fields})
         elif "error" in fields:

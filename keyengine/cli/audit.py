@@ -14,6 +14,7 @@ from keyengine.cli import options
 from keyengine.cli.output import FAILED, percent, print_json, print_table, warn
 from keyengine.config import Config
 from keyengine.engine import KeyEngine
+from keyengine.legacy.phases import PhasePolicy
 from keyengine.logs.reader import count_records
 
 
@@ -54,9 +55,7 @@ def audit(
     engine = KeyEngine(Config.load(stated, legacy=recomputable(stated.legacy.path)))
     is_assumed = deployed is None
     if deployed is None:
-        is_clean = engine.clean_for_matches
-        reads_legacy = stated.phase == "legacy" or (stated.phase == "dual" and is_clean)
-        deployed = stated.legacy.schema if reads_legacy else 2
+        deployed = stated.legacy.schema if PhasePolicy.of(engine).reads_legacy else 2
     with _halved(log, switch_after) as (stream, split):
         entries = options.entries_of(stream, ignore_fields)
         result = library.audit(engine, entries, deployed=deployed, switch_after=split)

@@ -6,6 +6,7 @@ from keyengine.cli import options
 from keyengine.cli.answers import answer_each, label
 from keyengine.engine import KeyEngine
 from keyengine.errors import printable
+from keyengine.legacy.lmcache_hash import check_recomputable
 from keyengine.logs import LogEntry
 from keyengine.request import Request
 
@@ -27,7 +28,7 @@ def keys(
 ) -> None:
     """Print the keys of each request in LOG (default: standard input)."""
     if schema < 2:
-        engine.legacy_keys(Request(()), schema)  # a wrong profile is reported before any request
+        check_recomputable(engine.config.legacy)  # a wrong profile is reported before any request
 
     def answer(request: Request) -> dict[str, Any]:
         chain = engine.keys(request) if schema == 2 else engine.legacy_keys(request, schema)
@@ -37,7 +38,8 @@ def keys(
     def print_rows(entry: LogEntry, fields: dict[str, Any]) -> None:
         print(label(entry))
         if not fields["keys"]:
-            count, size = len(entry.request.tokens), engine.config.chunk_size
+            count = len(entry.request.tokens)
+            size = engine.config.chunk_size
             print(f"  no keys: {count} tokens fill no chunk of {size}")
             return
         print(f"{'start':>9} {'end':>8}  key")

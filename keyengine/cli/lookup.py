@@ -88,5 +88,6 @@ def _server(
 
 
 def _print_row(entry: LogEntry, fields: dict[str, Any]) -> None:
-    tokens, cached = len(entry.request.tokens), fields["hit_tokens"]
+    tokens = len(entry.request.tokens)
+    cached = fields["hit_tokens"]
     print(f"{tokens:>9,} {cached:>9,} {percent(cached, tokens):>7}  {label(entry)}")

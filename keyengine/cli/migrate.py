@@ -9,6 +9,7 @@ from typing import IO, Any
 import click
 import msgspec
 
+from keyengine._util.textfile import READ_ERRORS, open_text
 from keyengine.cli import options
 from keyengine.cli.output import (
     FAILED,
@@ -21,12 +22,12 @@ from keyengine.cli.output import (
 from keyengine.cli.store import print_holdings
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError, RequestError, printable
-from keyengine.identity import LoRA
+from keyengine.legacy.phases import PhasePolicy
 from keyengine.migration import Migration, Report
-from keyengine.migration.promote import Progress
+from keyengine.migration.promote import ProgressCallback
 from keyengine.migration.reports import REASONS
+from keyengine.request.identity import LoRA
 from keyengine.stores.inventory import Tally, holdings
-from keyengine.textfile import READ_ERRORS, open_text
 
 
 @click.group()
@@ -40,7 +41,7 @@ def _subcommand(function: Callable[..., None]) -> click.Command:
 
 
 @contextmanager
-def _migration(engine: KeyEngine, store_url: str) -> Iterator[tuple[Migration, Progress]]:
+def _migration(engine: KeyEngine, store_url: str) -> Iterator[tuple[Migration, ProgressCallback]]:
     with options.store_at(store_url) as store, progress_bar() as show:
         yield Migration(engine, store, progress=show), show
 
@@ -83,7 +84,7 @@ def _rekeying(function: Callable[[], None]) -> click.Command:
     @click.option(
         "--lora-digests",
         type=click.File("rb"),
-        help="A JSON or TOML map from adapter names to digests.",
+        help="A JSON or TOML map from LoRA names to digests.",
     )
     @options.ignore_option
     @functools.wraps(function)
@@ -206,7 +207,7 @@ def prune(engine: KeyEngine, store_url: str, as_json: bool, yes: bool, dry_run: 
         warn(f"this deployment has {_count(tally)} under legacy keys; other names are left alone")
         current = sum(h.entries for h in holdings(store) if h.namespace == engine.namespace_id)
         warn(f"its namespace has {current:,} entries under schema 2, and only those will hit")
-        if engine.config.phase != "native":
+        if PhasePolicy.of(engine).is_migrating:
             warn(f"the config is in phase {engine.config.phase!r}, in which nodes still read them")
         if tally.entries and not dry_run:
             options.confirm("Delete them? There is no rollback afterwards.", yes=yes)

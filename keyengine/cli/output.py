@@ -9,7 +9,8 @@ import msgspec
 
 from keyengine.errors import printable
 
-FAILED, WRONG_CALL = 1, 2
+FAILED = 1
+WRONG_CALL = 2
 
 
 def warn(message: str) -> None:

@@ -4,11 +4,11 @@ from typing import IO
 
 import click
 
+from keyengine._util.seen import SeenKeys
 from keyengine.cli import options
 from keyengine.cli.output import FAILED, percent, print_json, print_table, warn
 from keyengine.engine import KeyEngine
 from keyengine.errors import LogError, RequestError
-from keyengine.seen import SeenKeys
 
 
 @click.command()
@@ -24,12 +24,14 @@ def replay(
     LOG is a request log or a Mooncake trace (default: standard input).
     """
     names = ("requests", "refused", "tokens", "chunks", "distinct", "hits", "hit_tokens")
-    counts, seconds = dict.fromkeys(names, 0), 0.0
+    counts = dict.fromkeys(names, 0)
+    seconds = 0.0
     with SeenKeys() as seen:
         for entry in options.entries_of(log, ignore_fields):
             counts["requests"] += 1
             try:
-                request, started = entry.request, time.perf_counter()
+                request = entry.request
+                started = time.perf_counter()
                 keys = engine.keys(request)
                 seconds += time.perf_counter() - started
             except (RequestError, LogError) as error:

@@ -6,21 +6,12 @@ import sys
 from contextlib import ExitStack, suppress
 
 import click
-from prometheus_client import start_http_server
 
 from keyengine.cli import options
 from keyengine.cli.output import warn
 from keyengine.engine import KeyEngine
-from keyengine.errors import ConfigError
-from keyengine.stores.directory import DirectoryStore
-from keyengine.wire import curve
-from keyengine.wire.endpoints import check_endpoint, default_endpoint
-from keyengine.wire.handler import Handler
 from keyengine.wire.messages import DEFAULT_MESSAGE_LIMIT
-from keyengine.wire.metrics import Metrics
-from keyengine.wire.server import Server
-
-_REDIS_THREADS = 8
+from keyengine.wire.service import REMOTE_STORE_THREADS, LookupServer
 
 
 def _metrics_address(_: object, __: object, text: str | None) -> tuple[str, int] | None:
@@ -64,7 +55,7 @@ def _metrics_address(_: object, __: object, text: str | None) -> tuple[str, int]
 @click.option(
     "--threads",
     type=click.IntRange(0, 256),
-    help=f"Threads that wait for the store.  [default: {_REDIS_THREADS} for Redis, else 0]",
+    help=f"Threads that wait for the store.  [default: {REMOTE_STORE_THREADS} for Redis, else 0]",
 )
 @click.option(
     "--store-timeout",
@@ -87,33 +78,24 @@ def serve(
 ) -> None:
     """Answer lookups over ZMQ, until SIGTERM or Ctrl-C."""
     logging.basicConfig(format="keyengine: %(message)s", stream=sys.stderr)
-    endpoint = default_endpoint() if bind is None else bind
-    check_endpoint(endpoint, has_curve=key is not None, insecure=insecure)
-    pair, allowed = None if key is None else curve.read_pair(key), curve.read_allowed(allow_client)
-    if allow_client and not allowed:
-        raise ConfigError("--allow-client names no *.key file; `keyengine keygen` makes one")
     _allow_many_connections()
     with ExitStack() as stack:
         store = stack.enter_context(options.store_at(store_url, timeout=store_timeout))
-        if threads is None:
-            # A local directory answers in less time than a change of thread takes.
-            threads = 0 if isinstance(store, DirectoryStore) else _REDIS_THREADS
-        handler = Handler(engine, store, max_message_bytes=max_message_mib << 20)
         # Held back until the handlers are set, so that no stop leaves the socket's file behind.
         stop_signals = {signal.SIGTERM, signal.SIGINT}
         signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals)
-        if metrics is not None:
-            _serve_metrics(handler.metrics, *metrics)
-        server = stack.enter_context(
-            Server(
-                handler,
-                endpoint,
-                threads=threads,
-                key=pair,
-                allowed_clients=allowed,
-                insecure=insecure,
-            )
+        server = LookupServer(
+            engine,
+            store,
+            bind,
+            key=key,
+            allow_clients=allow_client,
+            insecure=insecure,
+            metrics=metrics,
+            max_message_bytes=max_message_mib << 20,
+            threads=threads,
         )
+        stack.enter_context(server)
         server.stop_on(stop_signals)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals)
         warn(
@@ -129,11 +111,3 @@ def _allow_many_connections() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
-def _serve_metrics(metrics: Metrics, host: str, port: int) -> None:
-    try:
-        start_http_server(port, host, metrics.registry)
-    except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", error)
-        raise ConfigError(f"cannot serve metrics on {host}:{port}: {cause}") from None

@@ -1,12 +1,10 @@
-import re
-
 import click
 
 from keyengine.cli import options
 from keyengine.cli.output import print_json, print_table, size_text, warn
-from keyengine.errors import RequestError
+from keyengine.errors import ConfigError, RequestError
 from keyengine.key import tenant_handle
-from keyengine.stores import inventory
+from keyengine.stores import erasure, inventory
 from keyengine.stores.state import read_state
 
 
@@ -24,7 +22,8 @@ def store(context: click.Context, store_url: str | None, as_json: bool) -> None:
     if store_url is None:
         raise click.UsageError("give --store")
     with options.store_at(store_url) as opened:
-        groups, version = inventory.holdings(opened), read_state(opened).schema
+        groups = inventory.holdings(opened)
+        version = read_state(opened).schema
     if as_json:
         print_json({"schema": version, "holdings": groups})
     else:
@@ -67,17 +66,18 @@ def erase(
             tenant = tenant_handle(salt)
         except RequestError as error:
             raise click.UsageError(str(error)) from None
-    for flag, value, digits in (("--tenant", tenant, 24), ("--namespace", namespace, 16)):
-        if value is not None and not re.fullmatch(f"[0-9a-f]{{{digits}}}", value):
-            raise click.UsageError(f"{flag} takes {digits} hex digits, as `keyengine store` lists")
+    try:
+        erasure.check_id("--tenant", tenant, erasure.TENANT_DIGITS)
+        erasure.check_id("--namespace", namespace, erasure.NAMESPACE_DIGITS)
+    except ConfigError as error:
+        raise click.UsageError(str(error)) from None
     with options.store_at(store_url) as opened:
-        erased = inventory.erase(opened, tenant=tenant, namespace=namespace, dry_run=True)
+        erased = erasure.erase(opened, tenant=tenant, namespace=namespace, dry_run=True)
         if erased.entries:
             options.confirm(
                 f"Erase {erased.entries:,} entries ({size_text(erased.bytes)})?", yes=yes
             )
-            with opened.lock():  # or a running migration would promote them again
-                erased = inventory.erase(opened, tenant=tenant, namespace=namespace)
+            erased = erasure.erase(opened, tenant=tenant, namespace=namespace)
         legacy = sum(each.entries for each in inventory.holdings(opened) if each.schema == 1)
     if as_json:
         print_json({"erased": erased, "legacy_entries_left": legacy})

@@ -1,21 +1,17 @@
 """Names what differs between two configs, or between two chunks."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from keyengine import values
-from keyengine.config import Config
+from keyengine.config import NAMESPACE_FIELDS, Config
 from keyengine.engine import KeyEngine
 from keyengine.errors import quote
 from keyengine.explain.explanation import Cause
-from keyengine.extra_key import Extra
-from keyengine.identity import LoRA, Media
 from keyengine.producers.runner import ProducerRunner
-from keyengine.request import Request
+from keyengine.request import Request, values
+from keyengine.request.extra_key import EncodedKey
+from keyengine.request.identity import LoRA, Media
 from keyengine.schema.v2 import record
-
-_NAMESPACE = ("model", "revision", "kv_dtype", "chunk_size", "separator", "lookahead", "hash")
 
 
 class Window(NamedTuple):
@@ -26,8 +22,12 @@ class Window(NamedTuple):
     start: int
     end: int
 
-    def extras(self) -> dict[bytes, list[Extra]]:
-        touching: dict[bytes, list[Extra]] = {}
+    @classmethod
+    def of_span(cls, engine: KeyEngine, request: Request, start: int, end: int) -> "Window":
+        return cls(engine, request, start, end + engine.config.lookahead)
+
+    def extras(self) -> dict[bytes, list[EncodedKey]]:
+        touching: dict[bytes, list[EncodedKey]] = {}
         for extra in ProducerRunner(self.engine.producers).extras(self.request):
             if extra.start < self.end and (extra.end is None or extra.end > self.start):
                 touching.setdefault(record(extra, self.start), []).append(extra)
@@ -36,13 +36,13 @@ class Window(NamedTuple):
 
 def config_causes(a: Config, b: Config) -> list[Cause]:
     def namespace(config: Config) -> dict[str, Any]:
-        return {name: getattr(config, name) for name in _NAMESPACE} | {
+        return {name: getattr(config, name) for name in NAMESPACE_FIELDS} | {
             "namespace": config.namespace
         }
 
     def shard(config: Config) -> dict[str, Any]:
-        ranks = dict(zip(("world_size", "worker_id"), config.stored_ranks, strict=True))
-        return ranks | {"layout": config.layout, "layers": config.layers, "target": config.target}
+        ranks = config.stored_ranks._asdict()
+        return {**ranks, "layout": config.layout, "layers": config.layers, "target": config.target}
 
     return [
         *(Cause("namespace", *found) for found in _differences(namespace(a), namespace(b))),
@@ -83,28 +83,41 @@ def _token_causes(a: Window, b: Window) -> Iterator[Cause]:
 
 
 def _producer_causes(a: Window, b: Window) -> Iterator[Cause]:
-    sides = a.extras(), b.extras()
-    counts = [Counter({key: len(found) for key, found in side.items()}) for side in sides]
-    first: list[dict[str, Extra]] = [{}, {}]  # for each producer, the earliest that one side lacks
-    for own, other in ((0, 1), (1, 0)):
-        lone = (sides[own][key][0] for key in counts[own] - counts[other])
-        for extra in sorted(lone, key=lambda extra: extra.start):
-            first[own].setdefault(extra.producer, extra)
-    for producer in sorted(first[0].keys() | first[1].keys()):
-        pair = first[0].get(producer), first[1].get(producer)
+    of_a = a.extras()
+    of_b = b.extras()
+    only_a = _earliest_unmatched(of_a, of_b)
+    only_b = _earliest_unmatched(of_b, of_a)
+    for producer in sorted(only_a.keys() | only_b.keys()):
+        pair = only_a.get(producer), only_b.get(producer)
         position = min(extra.start for extra in pair if extra)
         for field, detail in _describe(producer, a, b, pair, position):
             yield Cause("producer", field, detail, position, producer)
 
 
+def _earliest_unmatched(
+    own: Mapping[bytes, list[EncodedKey]], other: Mapping[bytes, list[EncodedKey]]
+) -> dict[str, EncodedKey]:
+    """For each producer, the first of its extra keys that the other side lacks."""
+    unmatched = [found[0] for key, found in own.items() if len(found) > len(other.get(key, ()))]
+    earliest: dict[str, EncodedKey] = {}
+    for extra in sorted(unmatched, key=lambda extra: extra.start):
+        earliest.setdefault(extra.producer, extra)
+    return earliest
+
+
 def _describe(
-    producer: str, a: Window, b: Window, pair: tuple[Extra | None, Extra | None], position: int
+    producer: str,
+    a: Window,
+    b: Window,
+    pair: tuple[EncodedKey | None, EncodedKey | None],
+    position: int,
 ) -> list[tuple[str, str]]:
-    left, right = a.request, b.request
+    left = a.request
+    right = b.request
     if producer == "mm_hash":
         return _media(_item_of(left, pair[0]), _item_of(right, pair[1]), b.start - a.start)
     if producer == "lora":
-        return _adapters(left.lora, right.lora)
+        return _loras(left.lora, right.lora)
     if producer == "tags":
         return list(_differences(left.tags, right.tags, "tags."))
     only = "" if all(pair) else f"only {'A' if pair[0] else 'B'}"
@@ -120,9 +133,11 @@ def _describe(
     return [(fields or "its extra keys", f"{detail} from position {position}")]
 
 
-def _item_of(request: Request, extra: Extra | None) -> Media | None:
+def _item_of(request: Request, extra: EncodedKey | None) -> Media | None:
     for item in request.mm:
-        if extra and (values.encode(item.identifier), item.offset, item.end) == extra[1:]:
+        if extra and extra == EncodedKey(
+            extra.producer, values.encode(item.identifier), item.offset, item.end
+        ):
             return item
     return None
 
@@ -141,7 +156,7 @@ def _media(a: Media | None, b: Media | None, shift: int) -> list[tuple[str, str]
     ]
 
 
-def _adapters(a: LoRA | None, b: LoRA | None) -> list[tuple[str, str]]:
+def _loras(a: LoRA | None, b: LoRA | None) -> list[tuple[str, str]]:
     if a is None or b is None:
         lone = a or b
         assert lone is not None

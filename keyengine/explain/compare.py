@@ -7,9 +7,9 @@ from keyengine.engine import KeyEngine
 from keyengine.errors import LogError, RequestError
 from keyengine.explain.causes import Window, chunk_causes, config_causes
 from keyengine.explain.explanation import Cause, Explanation, Side
-from keyengine.key import Keys
+from keyengine.key import Keys, end_of, no_keys
+from keyengine.legacy.plan import Plan
 from keyengine.logs import LogEntry
-from keyengine.phases import Plan
 from keyengine.request import Request
 
 
@@ -33,7 +33,7 @@ def explain(
         try:
             chains.append(keyer.keys(each))
         except RequestError as error:
-            chains.append(keyer.keys(Request(())))
+            chains.append(no_keys(keyer.scope))
             causes.append(Cause("refused", f"request {name}", str(error)))
 
     names = [
@@ -55,7 +55,7 @@ def explain(
     first = lone[0] if len(lone) == 2 else None
     if first is not None and engines[0].config.chunk_size == engines[1].config.chunk_size:
         windows = [
-            Window(keyer, each, side.spans[at][0], side.spans[at][1] + keyer.config.lookahead)
+            Window.of_span(keyer, each, *side.spans[at])
             for keyer, each, side, at in zip(engines, requests, (a, b), lone, strict=True)
         ]
         causes += chunk_causes(*windows)
@@ -85,7 +85,7 @@ def _phase_causes(a: Plan, b: Plan) -> list[Cause]:
 
 def _ends(a: Side, b: Side) -> list[Cause]:
     """Why a request misses although no keys differ: one side has no key for those tokens."""
-    keyed = [side.spans[-1][1] if side.spans else 0 for side in (a, b)]
+    keyed = [end_of(side.spans) for side in (a, b)]
     if keyed == [a.token_count, b.token_count] and all(a.is_shared + b.is_shared):
         return []
     detail = (
@@ -103,7 +103,8 @@ def explain_against(
         own = set(engine.keys(request))
     except RequestError:
         own = set()
-    nearest, best = None, (-1, -1)
+    nearest = None
+    best = (-1, -1)
     for entry in log:
         try:
             shared = len(own.intersection(engine.keys(entry.request)))
@@ -112,7 +113,8 @@ def explain_against(
         if shared >= best[0]:
             score = shared, _common_bytes(request.packed_tokens, entry.request.packed_tokens)
             if score > best:
-                nearest, best = entry, score
+                nearest = entry
+                best = score
     if nearest is None:
         raise LogError("there is no logged request with keys to compare with, so all would miss")
     return nearest, explain(engine, request, nearest.request)

@@ -5,10 +5,10 @@ from typing import Any
 
 from keyengine.errors import KeyFormatError
 from keyengine.key import ABSENT, SCHEMA, CacheEngineKey
-from keyengine.schema.lmcache_names import LMCacheScope
-from keyengine.schema.targets import StoredName, read_name
-from keyengine.stores.directory import recognise_file
+from keyengine.legacy.lmcache_names import LMCacheScope
+from keyengine.stores.directory_names import recognise_file
 from keyengine.stores.redis_names import without_part
+from keyengine.targets import StoredName, read_name
 
 
 def describe_key(text: str) -> dict[str, Any]:

@@ -51,7 +51,8 @@ class Explanation(Struct, frozen=True):
         return "\n".join(lines)
 
     def _verdict(self) -> str:
-        chunk, shared = self.first_differing_chunk, self.shared_chunks
+        chunk = self.first_differing_chunk
+        shared = self.shared_chunks
         if chunk is not None:
             start, end = self.a.spans[chunk]
             return f"The keys part at chunk {chunk}, tokens [{start}, {end}); {shared} shared."

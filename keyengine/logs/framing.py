@@ -23,9 +23,12 @@ class Frame(NamedTuple):
 
 
 def frames(stream: IO[str]) -> Iterator[Frame]:
-    number, is_first, ahead = 0, True, ""
+    number = 0
+    is_first = True
+    ahead = ""
     while piece := ahead or stream.readline(_BLOCK):
-        number, ahead = number + 1, ""
+        number = number + 1
+        ahead = ""
         start = piece.lstrip(_BLANK)
         if not start and piece.endswith("\n"):
             continue
@@ -41,7 +44,8 @@ def frames(stream: IO[str]) -> Iterator[Frame]:
 
 
 def _finish_line(stream: IO[str], piece: str, number: int) -> Frame:
-    pieces, size = [piece], len(piece)
+    pieces = [piece]
+    size = len(piece)
     while not piece.endswith("\n") and (piece := stream.readline(_BLOCK)):
         size += len(piece)
         if size <= MAX_RECORD_CHARACTERS:
@@ -55,14 +59,17 @@ class _Objects:
     """JSON objects over many lines: in one array, or pretty-printed one after another."""
 
     def __init__(self, stream: IO[str], start: str, line: int) -> None:
-        self._stream, self._text, self._line = stream, start, line
+        self._stream = stream
+        self._text = start
+        self._line = line
         self._in_array = start.startswith("[")
         self._at = int(self._in_array)
 
     def frames(self) -> Iterator[Frame]:
         while character := self._next_character():
             if character == "]" and self._in_array:
-                self._in_array, self._at = False, self._at + 1
+                self._in_array = False
+                self._at = self._at + 1
                 continue
             length = self._object_length() if character == "{" else None
             if length is None:
@@ -85,7 +92,8 @@ class _Objects:
         held = len(self._text) - self._at
         # Doubling keeps a long record linear in time.
         more = self._stream.read(max(_BLOCK, held)) if held <= MAX_RECORD_CHARACTERS else ""
-        self._text, self._at = self._text[self._at :] + more, 0
+        self._text = self._text[self._at :] + more
+        self._at = 0
         return bool(more)
 
     def _next_character(self) -> str:

@@ -3,11 +3,11 @@ from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import IO, TypeAlias
 
+from keyengine._util.textfile import READ_ERRORS, open_text
 from keyengine.errors import LogError
 from keyengine.logs.entry import LogEntry
 from keyengine.logs.framing import frames
 from keyengine.logs.records import parse_record
-from keyengine.textfile import READ_ERRORS, open_text
 
 LogSource: TypeAlias = "str | os.PathLike[str] | IO[bytes]"
 

@@ -10,11 +10,11 @@ from typing import Any
 import msgspec
 
 from keyengine.errors import KeyEngineError, LimitError, LogError, quote, unknown_name
-from keyengine.identity import LoRA, Media
-from keyengine.limits import MAX_MEDIA_ITEMS, check_position, check_token_count
 from keyengine.logs.entry import LogEntry
 from keyengine.request import Request
-from keyengine.tokens import TOKEN_BYTES
+from keyengine.request.identity import LoRA, Media
+from keyengine.request.limits import MAX_MEDIA_ITEMS, check_position, check_token_count
+from keyengine.request.tokens import TOKEN_BYTES
 
 _PASSED_ON = ("cache_salt", "tags", "request_configs", "extra")
 _END_OF_NAME = re.compile(r'"\s*:')

@@ -6,7 +6,7 @@ import msgspec
 
 from keyengine.errors import LogError
 from keyengine.request import Request
-from keyengine.values import snapshot
+from keyengine.request.values import snapshot
 
 
 class LogWriter:

@@ -1,15 +1,14 @@
 """One config's share of a store. Other models, dtypes and world sizes may live beside it."""
 
 from keyengine.engine import KeyEngine
-from keyengine.request import Request
-from keyengine.schema.lmcache_names import LMCacheScope
-from keyengine.schema.targets import StoredName
+from keyengine.legacy.lmcache_names import LMCacheScope
 from keyengine.stores import Entry
-from keyengine.stores.directory import LOCAL_DISK
+from keyengine.stores.directory_names import LOCAL_DISK
+from keyengine.targets import StoredName
 
 
 def deployment_id(engine: KeyEngine) -> str:
-    scope = engine.keys(Request(())).scope
+    scope = engine.scope
     return f"{scope.namespace}-{scope.layout or '_'}-{scope.world_size}-{engine.config.target}"
 
 
@@ -20,7 +19,8 @@ class LegacyShare:
         self._own = LMCacheScope.of_legacy(engine.config)
 
     def holds(self, entry: Entry, name: StoredName) -> bool:
-        own, scope = self._own, name.scope
+        own = self._own
+        scope = name.scope
         model = own.model.replace("/", "-") if entry.form == LOCAL_DISK else own.model
         return (
             isinstance(scope, LMCacheScope)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from keyengine._util.scratch import scratch_database
 from keyengine.errors import MigrationError
-from keyengine.scratch import scratch_database
 from keyengine.stores import Store
 
 PAGE_SIZE = 1000

@@ -11,19 +11,19 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from keyengine._util.scratch import scratch_database, select_in
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError
 from keyengine.key import Keys
+from keyengine.legacy.keys import LegacyKeys
+from keyengine.legacy.lmcache_hash import ChunkHash, check_recomputable
+from keyengine.legacy.lmcache_names import LMCacheScope, through_file_name
 from keyengine.migration.deployment import LegacyShare
 from keyengine.migration.profiles import ProfileFinder
 from keyengine.migration.script import Verdict
 from keyengine.request import Request
-from keyengine.schema.legacy import LegacyKeys
-from keyengine.schema.lmcache_hash import ChunkHash
-from keyengine.schema.lmcache_names import LMCacheScope, through_file_name
-from keyengine.schema.targets import StoredName, Target
-from keyengine.scratch import scratch_database, select_in
 from keyengine.stores import Entry, Store
+from keyengine.targets import StoredName, target_of
 
 _LONGEST_REQUEST_SECONDS = 3600  # a request may be logged when it ends, after it has written
 _FLUSH_AT = 50_000
@@ -65,9 +65,10 @@ class Ledger:
                 "LMCache's two paths store payloads differently, so the entries would be misread; "
                 f"use target = 'lmcache-{config.legacy.path}'"
             )
-        engine.legacy_keys(Request(()))  # refuses a profile that cannot be recomputed
-        self._share, self._target = LegacyShare(engine), Target(config)
-        scope = engine.keys(Request(())).scope
+        check_recomputable(config.legacy)
+        self._share = LegacyShare(engine)
+        self._target = target_of(config)
+        scope = engine.scope
         self._speller = lru_cache(maxsize=4096)(
             lambda tenant, *at: self._target.speller(replace(scope, tenant=tenant).for_shard(*at))
         )
@@ -145,7 +146,9 @@ class Ledger:
         self._database.executemany(_CLAIM, sorted(self._claims, key=lambda claim: claim[0]))
         self._database.executemany("INSERT INTO links VALUES (?, ?)", self._links)
         self._database.executemany("INSERT OR IGNORE INTO hints VALUES (?, ?)", self._hints.items())
-        self._claims, self._links, self._hints = [], set(), {}
+        self._claims = []
+        self._links = set()
+        self._hints = {}
 
     def judge(self, entries: Sequence[tuple[Entry, StoredName]]) -> list[Verdict]:
         if not self._is_settled:

@@ -1,18 +1,19 @@
 """When a log matches nothing in a store, finds the LMCache settings under which it would."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import tomli_w
+
 from keyengine.config import VLLM_ALGORITHMS, Config, LegacyConfig
 from keyengine.errors import ConfigError
+from keyengine.legacy.lmcache_hash import ChunkHash, chunk_hasher
+from keyengine.legacy.lmcache_names import LMCacheScope
 from keyengine.producers.placeholder_substitution import PlaceholderSubstitution
 from keyengine.request import Request
-from keyengine.schema.lmcache_hash import ChunkHash, chunk_hasher
-from keyengine.schema.lmcache_names import LMCacheScope
+from keyengine.request.tokens import TOKEN_BYTES
 from keyengine.stores import Store
-from keyengine.tokens import TOKEN_BYTES
 
 _SAMPLE_SIZE = 128
 _CHUNK_SIZES = (8, 16, 32, 64, 128, 256, 512, 1024)
@@ -24,7 +25,8 @@ class ProfileFinder:
         self._config = config
         self._chunk_sizes = sorted({config.chunk_size, *_CHUNK_SIZES})
         self._sample: list[Request] = []
-        self._seen, self._every = 0, 1
+        self._seen = 0
+        self._every = 1
 
     def sample(self, request: Request) -> None:
         """Keep requests spread over the whole log, since the oldest may have been evicted."""
@@ -34,7 +36,8 @@ class ProfileFinder:
             media = [item for item in request.mm if item.offset < longest]
             self._sample.append(Request.from_packed(head, mm=media))
             if len(self._sample) == 2 * _SAMPLE_SIZE:
-                self._sample, self._every = self._sample[::2], 2 * self._every
+                self._sample = self._sample[::2]
+                self._every = 2 * self._every
         self._seen += 1
 
     def advice(self, store: Store) -> list[str]:
@@ -91,5 +94,12 @@ class ProfileFinder:
 
 
 def _as_toml(settings: dict[str, Any]) -> str:
+    """The settings on one line, each as a config file would state it."""
     stated = {name: value for name, value in settings.items() if value is not None}
-    return ", ".join(f"{name} = {json.dumps(value)}" for name, value in stated.items())
+    return ", ".join(_assignment(name, value) for name, value in stated.items())
+
+
+def _assignment(dotted_name: str, value: object) -> str:
+    # The library would quote a whole dotted name, which makes it one key.
+    table, dot, name = dotted_name.rpartition(".")
+    return table + dot + tomli_w.dumps({name: value}).strip()

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from keyengine.batches import batched
+from keyengine._util.batches import batched
+from keyengine._util.scratch import scratch_database
 from keyengine.migration.journal import PAGE_SIZE, Journal, Promotion
 from keyengine.migration.reports import Report
 from keyengine.migration.script import Judge
-from keyengine.schema.targets import read_name
-from keyengine.scratch import scratch_database
 from keyengine.stores import Entry, Store
 from keyengine.stores.base import CopyOutcome
+from keyengine.targets import read_name
 
-Progress: TypeAlias = Callable[[str, int, int | None], None]  # stage, done, total if known
+ProgressCallback: TypeAlias = Callable[[str, int, int | None], None]  # stage, done, total if known
 _NO_EVIDENCE = ("not_in_log", "not_vouched", "other_deployment")
 _Move: TypeAlias = tuple[Entry, str]
 
@@ -20,8 +20,10 @@ _Move: TypeAlias = tuple[Entry, str]
 class Promotions:
     """The moves that a judge chose, held on disk."""
 
-    def __init__(self, store: Store, report: Report, progress: Progress) -> None:
-        self._store, self._report, self._progress = store, report, progress
+    def __init__(self, store: Store, report: Report, progress: ProgressCallback) -> None:
+        self._store = store
+        self._report = report
+        self._progress = progress
         self.count = 0
         self._saw_other_names = False  # if the scan saw none, no new name is taken yet
         self._database = scratch_database(cache_megabytes=16)
@@ -49,7 +51,8 @@ class Promotions:
                 self._report.promoted.add(source.size)
 
     def make(self, journal: Journal, check_lock: Callable[[], None]) -> None:
-        store, report = self._store, self._report
+        store = self._store
+        report = self._report
         for outstanding in self._outstanding("promoting"):
             moves = self._with_versions(outstanding)
             if not moves:
@@ -84,7 +87,8 @@ class Promotions:
         ]
 
     def _outstanding(self, stage: str) -> Iterator[list[_Move]]:
-        rows, done = self._database.execute("SELECT * FROM moves"), 0
+        rows = self._database.execute("SELECT * FROM moves")
+        done = 0
         while batch := rows.fetchmany(PAGE_SIZE):
             names = [row[-1] for row in batch]
             taken = self._store.contains(names) if self._saw_other_names else [False] * len(names)

@@ -41,6 +41,8 @@ class Report(Struct):
 
 
 class Status(Struct):
+    """A store's schema, the steps that were applied or are pending, and what it holds."""
+
     namespace: str
     phase: str
     target: str
@@ -67,5 +69,7 @@ class Verification(Struct):
 
 
 class Rollback(Struct):
+    """The promoted entries that a rollback removed, and those that it kept."""
+
     removed: Tally = field(default_factory=Tally)
     kept: Tally = field(default_factory=Tally)  # a live node has since written them itself

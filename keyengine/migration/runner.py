@@ -5,16 +5,16 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Literal
 
+from keyengine._util.scratch import scratch_errors
 from keyengine.engine import KeyEngine
 from keyengine.errors import MigrationError
 from keyengine.logs import LogEntry
 from keyengine.migration import review
 from keyengine.migration.deployment import LegacyShare, deployment_id
 from keyengine.migration.journal import Journal, Promotion
-from keyengine.migration.promote import Progress, Promotions, contradicted
+from keyengine.migration.promote import ProgressCallback, Promotions, contradicted
 from keyengine.migration.reports import Report, Rollback, Status, Verification
 from keyengine.migration.script import Context, Judge, Script, load_scripts
-from keyengine.scratch import scratch_errors
 from keyengine.stores import Store
 from keyengine.stores.inventory import Tally, delete_counting, holdings
 from keyengine.stores.state import StepState, StoreState, read_state, write_state
@@ -32,18 +32,20 @@ class Migration:
         engine: KeyEngine,
         store: Store,
         *,
-        progress: Progress | None = None,
+        progress: ProgressCallback | None = None,
         scripts: Path | None = None,
     ) -> None:
-        self._engine, self._store = engine, store
-        self._progress: Progress = progress or (lambda stage, done, total: None)
+        self._engine = engine
+        self._store = store
+        self._progress: ProgressCallback = progress or (lambda stage, done, total: None)
         self._deployment = deployment_id(engine)
         self._known_scripts = load_scripts(scripts)
         start = engine.config.legacy.schema
         self._scripts = [each for each in self._known_scripts if each.from_schema >= start]
 
     def status(self) -> Status:
-        engine, state = self._engine, read_state(self._store)
+        engine = self._engine
+        state = read_state(self._store)
         return Status(
             namespace=engine.namespace_id,
             phase=engine.config.phase,

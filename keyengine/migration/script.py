@@ -13,8 +13,8 @@ from keyengine.engine import KeyEngine
 from keyengine.errors import MigrationError
 from keyengine.logs import LogEntry
 from keyengine.migration.reports import Report
-from keyengine.schema.targets import StoredName
 from keyengine.stores import Entry, Store
+from keyengine.targets import StoredName
 
 _SCRIPT_FILE = re.compile(r"[0-9]{4}_\w+\.py")
 _MOST_ERRORS_SHOWN = 20
@@ -40,6 +40,8 @@ class Judge(Protocol):
 
 @dataclass
 class Context:
+    """What a migration script's `plan` is given."""
+
     engine: KeyEngine
     store: Store  # to read from; only the runner writes
     trust_log: bool
@@ -52,7 +54,7 @@ class Context:
             self._report.notes.append(text)
 
     def requests(self) -> Iterator[LogEntry]:
-        """The log's readable records, with the adapter digests that the operator supplied."""
+        """The log's readable records, with the LoRA digests that the operator supplied."""
         report = self._report
         for entry in self._log:
             if entry.known is None:

@@ -2,8 +2,8 @@ from collections.abc import Collection, Iterable
 from typing import Protocol
 
 from keyengine.errors import ConfigError, quote
-from keyengine.extra_key import ExtraKey
 from keyengine.request import Request
+from keyengine.request.extra_key import ExtraKey
 
 
 class Producer(Protocol):

@@ -1,7 +1,7 @@
 """Binds the tenant's salt to the whole request."""
 
-from keyengine.extra_key import ExtraKey
 from keyengine.request import Request
+from keyengine.request.extra_key import ExtraKey
 
 
 class CacheSaltProducer:

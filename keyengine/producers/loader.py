@@ -94,7 +94,8 @@ def _refuse_unknown_options(
 
 def _checked_name(producer: Any) -> str:
     kind = type(producer).__name__
-    name, covers = getattr(producer, "name", None), getattr(producer, "covers", None)
+    name = getattr(producer, "name", None)
+    covers = getattr(producer, "covers", None)
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise ConfigError(f"the producer {kind} needs a `name` of letters, digits and . _ -")
     if name in BUILT_IN and type(producer) is not BUILT_IN[name]:

@@ -1,9 +1,9 @@
-"""Binds the adapter, from the token at which it is active."""
+"""Binds the LoRA, from the token at which it is active."""
 
 from keyengine.errors import IdentityError, quote
-from keyengine.extra_key import ExtraKey
 from keyengine.producers.base import check_flag
 from keyengine.request import Request
+from keyengine.request.extra_key import ExtraKey
 
 
 class LoRAProducer:

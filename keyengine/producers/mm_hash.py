@@ -3,11 +3,11 @@
 import re
 
 from keyengine.errors import IdentityError, quote
-from keyengine.extra_key import ExtraKey
 from keyengine.producers.base import check_flag
 from keyengine.request import Request
+from keyengine.request.extra_key import ExtraKey
 
-# vLLM may put "uuid:" or an adapter's prefix before either.
+# vLLM may put "uuid:" or a LoRA's prefix before either.
 _COUNTER_ID = re.compile(r"(?:^|:)renderer[0-9]*-mm-[0-9]+-\w+-[0-9]+\Z")
 
 

@@ -11,9 +11,9 @@ from hashlib import sha256
 from typing import Any
 
 from keyengine.errors import RequestError
-from keyengine.extra_key import ExtraKey
 from keyengine.request import Request
-from keyengine.tokens import TOKEN_BYTES
+from keyengine.request.extra_key import ExtraKey
+from keyengine.request.tokens import TOKEN_BYTES
 
 _WORDS_PER_BLOCK = 8
 _CLEAR_TOP_BIT = bytes(byte & 0x7F for byte in range(256))

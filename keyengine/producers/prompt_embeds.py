@@ -1,7 +1,7 @@
 """Binds each embedding row to its position."""
 
-from keyengine.extra_key import ExtraKey
 from keyengine.request import Request
+from keyengine.request.extra_key import ExtraKey
 
 
 class PromptEmbedsProducer:

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from keyengine import values
 from keyengine.errors import IdentityError, ProducerError, RequestError, quote
-from keyengine.extra_key import Extra, ExtraKey
 from keyengine.producers.base import Producer
 from keyengine.producers.placeholder_substitution import PlaceholderSubstitution
-from keyengine.request import IDENTITY_FIELDS, Request
+from keyengine.request import IDENTITY_FIELDS, Request, values
+from keyengine.request.extra_key import EncodedKey, ExtraKey
 
 
 class ProducerRunner:
@@ -30,14 +29,14 @@ class ProducerRunner:
                 f"the request has {quote(field)}, which no configured producer covers; {fix}"
             )
 
-    def extras(self, request: Request) -> list[Extra]:
+    def extras(self, request: Request) -> list[EncodedKey]:
         extras = []
         for name, extra_keys in self._calls:
             try:
                 for key in extra_keys(request):
                     if not isinstance(key, ExtraKey):
                         raise TypeError(f"it gave a {type(key).__name__} where an ExtraKey belongs")
-                    extras.append(Extra(name, _encode(name, key), key.start, key.end))
+                    extras.append(EncodedKey(name, _encode(name, key), key.start, key.end))
             except RequestError:
                 raise
             except Exception as error:

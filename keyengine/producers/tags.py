@@ -1,7 +1,7 @@
 """Binds the request's tags, LMCache's `lmcache.tag.*` settings among them."""
 
-from keyengine.extra_key import ExtraKey
 from keyengine.request import Request
+from keyengine.request.extra_key import ExtraKey
 
 
 class TagsProducer:

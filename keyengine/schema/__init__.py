@@ -1,1 +1,1 @@
-"""The bytes behind keys: schema 2, its plain reference, and LMCache's schemas 0 and 1."""
+"""The bytes behind schema 2 keys, and the plain reference that judges them."""

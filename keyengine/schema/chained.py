@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from keyengine.config import Config
-from keyengine.extra_key import Extra
 from keyengine.key import Keys, Scope
+from keyengine.request.extra_key import EncodedKey
+from keyengine.request.tokens import TOKEN_BYTES
 from keyengine.schema.v2 import Hasher, Packed, record
-from keyengine.tokens import TOKEN_BYTES
 
 # For each chunk at which extra keys bind: their records in order, each with its first token.
 _Bound: TypeAlias = dict[int, list[tuple[bytes, int]]]
@@ -21,18 +21,18 @@ class Chained:
         # The tokens after a short tail do not exist, so lookahead always withholds its key.
         self._keys_tail = config.partial_chunks and not config.lookahead
 
-    def keys(self, scope: Scope, packed: Packed, extras: Sequence[Extra]) -> Keys:
+    def keys(self, scope: Scope, packed: Packed, extras: Sequence[EncodedKey]) -> Keys:
         bound = self.bind(extras) if extras else {}
         return self.finish(scope, packed, bound, self.hash_from(0, self.hasher.root, packed, bound))
 
-    def start(self) -> "ChainedProgress":
-        return ChainedProgress(self)
+    def start(self) -> "ChainedState":
+        return ChainedState(self)
 
     def full_chunks(self, token_count: int) -> int:
         """How many chunks, with their lookahead, end within `token_count` tokens."""
         return max(token_count - self._lookahead, 0) // self._size
 
-    def bind(self, extras: Sequence[Extra]) -> _Bound:
+    def bind(self, extras: Sequence[EncodedKey]) -> _Bound:
         bound: _Bound = {}
         for extra in extras:
             chunk = self.full_chunks(extra.start)
@@ -61,7 +61,8 @@ class Chained:
 
     def finish(self, scope: Scope, packed: Packed, bound: _Bound, settled: Packed) -> Keys:
         """The keys of the full chunks in `settled`, and of the tail if it gets one."""
-        hasher, last = self.hasher, b""
+        hasher = self.hasher
+        last = b""
         chunk = len(settled) // hasher.digest_size
         end = chunk * self._size
         if self._keys_tail and (rest := len(packed) // TOKEN_BYTES - end):
@@ -75,15 +76,16 @@ class Chained:
         return bytes(settled[-self.hasher.digest_size :]) or self.hasher.root
 
 
-class ChainedProgress:
+class ChainedState:
     def __init__(self, schema: Chained) -> None:
         self._schema = schema
         self._digest_size = schema.hasher.digest_size
         self._bound: _Bound = {}
         self._settled = bytearray()
 
-    def rewind(self, token_count: int, extras: Sequence[Extra]) -> None:
-        old, new = self._bound, self._schema.bind(extras)
+    def rewind(self, token_count: int, extras: Sequence[EncodedKey]) -> None:
+        old = self._bound
+        new = self._schema.bind(extras)
         changed = [chunk for chunk in old.keys() | new.keys() if old.get(chunk) != new.get(chunk)]
         kept = min([self._schema.full_chunks(token_count), *changed]) * self._digest_size
         self._bound = new
@@ -92,7 +94,8 @@ class ChainedProgress:
             self._settled = self._settled[:kept]
 
     def advance(self, packed: Packed) -> None:
-        schema, done = self._schema, len(self._settled) // self._digest_size
+        schema = self._schema
+        done = len(self._settled) // self._digest_size
         if schema.full_chunks(len(packed) // TOKEN_BYTES) > done:
             parent = schema.parent(self._settled)
             self._settled += schema.hash_from(done, parent, packed, self._bound)

@@ -80,7 +80,8 @@ def built_in_extra_keys(request: Json) -> list[ExtraKey]:
 
 
 def spans(config: Json, tokens: list[int]) -> list[tuple[int, int]]:
-    separator, size = config.get("separator"), config.get("chunk_size", 256)
+    separator = config.get("separator")
+    size = config.get("chunk_size", 256)
     found = []
     if separator:
         start = at = 0
@@ -99,7 +100,9 @@ def spans(config: Json, tokens: list[int]) -> list[tuple[int, int]]:
 
 
 def prefix(config: Json, request: Json) -> str:
-    namespace, tenant, layout = sha256(namespace_bytes(config)).hex()[:16], "_", "_"
+    namespace = sha256(namespace_bytes(config)).hex()[:16]
+    tenant = "_"
+    layout = "_"
     if request.get("cache_salt"):
         tenant = sha256(encode(["keyengine/2/tenant", request["cache_salt"]])).hex()[:24]
     if config.get("layout"):
@@ -118,7 +121,8 @@ def keys(
     """(start, end, text) for each key of the request."""
     digest = sha256 if config.get("hash", "sha256") == "sha256" else xxhash.xxh3_128_digest
     extra_keys = [*built_in_extra_keys(request), *plugin_keys]
-    tokens, is_chained = list(request["tokens"]), not config.get("separator")
+    tokens = list(request["tokens"])
+    is_chained = not config.get("separator")
     parent = digest(namespace_bytes(config))
     already_bound: set[int] = set()
     result = []

@@ -9,12 +9,12 @@ from typing import Protocol, TypeAlias
 
 import xxhash
 
-from keyengine import values
-from keyengine.config import Config
-from keyengine.extra_key import Extra
+from keyengine.config import NAMESPACE_FIELDS, Config
 from keyengine.kernel import SHA256_INDEX, native
 from keyengine.key import Keys, Scope
-from keyengine.tokens import TOKEN_BYTES
+from keyengine.request import values
+from keyengine.request.extra_key import EncodedKey
+from keyengine.request.tokens import TOKEN_BYTES
 
 Packed: TypeAlias = bytes | bytearray
 
@@ -24,10 +24,10 @@ _closed_span = struct.Struct("<cqcq").pack
 _open_span = struct.Struct("<cqc").pack
 
 
-class Progress(Protocol):
+class HashState(Protocol):
     """The hashing done so far for one growing request."""
 
-    def rewind(self, token_count: int, extras: Sequence[Extra]) -> None:
+    def rewind(self, token_count: int, extras: Sequence[EncodedKey]) -> None:
         """Forget what depends on tokens from `token_count` on, or on extras that are not these."""
 
     def advance(self, packed: Packed) -> None:
@@ -44,18 +44,9 @@ class Hasher:
     """A namespace's root, and the step from one key to the next."""
 
     def __init__(self, config: Config) -> None:
-        preimage = values.encode(
-            [
-                "keyengine/2/root",
-                config.hash,
-                config.model,
-                config.revision,
-                config.kv_dtype,
-                config.chunk_size,
-                config.separator,
-                config.lookahead,
-            ]
-        ) + values.encode(config.namespace)
+        settings = {name: getattr(config, name) for name in NAMESPACE_FIELDS}
+        head = ["keyengine/2/root", settings.pop("hash"), *settings.values()]
+        preimage = values.encode(head) + values.encode(config.namespace)
         is_sha256 = config.hash == "sha256"
         self._hash: Callable[[Packed | memoryview], bytes] = (
             _sha256 if is_sha256 else xxhash.xxh3_128_digest
@@ -76,10 +67,14 @@ class Hasher:
         extras: tuple[tuple[int, bytes], ...],
     ) -> bytes:
         """Link `count` windows of `size` tokens, `stride` apart, each with its `extras` entry."""
-        start, stride, size = start * TOKEN_BYTES, stride * TOKEN_BYTES, size * TOKEN_BYTES
+        start = start * TOKEN_BYTES
+        stride = stride * TOKEN_BYTES
+        size = size * TOKEN_BYTES
         if self._kernel is not None:
             return native.chain(self._kernel, parent, packed, start, stride, size, count, extras)
-        digest, by_window, digests = self._hash, dict(extras), io.BytesIO()
+        digest = self._hash
+        by_window = dict(extras)
+        digests = io.BytesIO()
         with memoryview(packed) as view:
             for window, at in enumerate(range(start, start + count * stride, stride)):
                 parent = digest(parent + digest(view[at : at + size]) + by_window.get(window, b""))
@@ -94,7 +89,7 @@ def layout_id(config: Config) -> str | None:
     return _sha256(preimage).hex()[:_ID_DIGITS]
 
 
-def record(extra: Extra, chunk_start: int) -> bytes:
+def record(extra: EncodedKey, chunk_start: int) -> bytes:
     """The encoding of [producer, value, offset, length] for a chunk or segment."""
     producer, value, start, end = extra
     if end is None:

@@ -1,50 +1,22 @@
-"""The one interface of all stores.
+"""What writers and the migration need of a store, beyond reading it."""
 
-An entry's name is what `KeyEngine.stored_names` gives. The store knows how LMCache lays such a name
-out, and every method raises `StoreError` when the store fails.
-"""
-
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Literal, NamedTuple, Self, TypeAlias
+from typing import Literal, TypeAlias
 
 import xxhash
 
 from keyengine.errors import StoreError, quote
-from keyengine.schema.targets import StoredName, read_name
+from keyengine.stores.reader import Entry, StoreReader
+from keyengine.targets import StoredName, read_name
 
 # "gone" is a source that was evicted or rewritten since it was found.
 CopyOutcome: TypeAlias = Literal["copied", "exists", "gone"]
 
 
-class Entry(NamedTuple):
-    """An entry as it was when found."""
-
-    name: str
-    form: str  # how the store lays it out: a file suffix, or "pair" for LMCache's two Redis values
-    size: int
-    modified: float | None = None  # Unix time, where the store knows it
-    version: str | None = None  # changes when the entry is rewritten; a copy has its source's
-    inode: int | None = None  # equal for two names of the same bytes
-
-
-class Store(ABC):
-    """Safe to share between threads."""
-
-    url: str  # without credentials
-
-    @abstractmethod
-    def contains(self, names: Sequence[str]) -> list[bool]:
-        """Whether each name has a whole entry."""
-
-    @abstractmethod
-    def find(self, names: Sequence[str], forms: Sequence[str] | None = None) -> list[Entry | None]:
-        """Each name's whole entry, with its `version`: in the given form, or else in any."""
-
-    @abstractmethod
-    def read(self, entry: Entry) -> bytes | None:
-        """The payload, after LMCache's header if it has one. None if the entry is gone."""
+class Store(StoreReader):
+    """A store that can also be written, listed and migrated."""
 
     @abstractmethod
     def put(self, name: str, payload: bytes) -> None:
@@ -87,22 +59,9 @@ class Store(ABC):
         Gives a function that raises if the lock has been lost.
         """
 
-    def get(self, name: str) -> bytes | None:
-        [entry] = self.find([name])
-        return None if entry is None else self.read(entry)
-
     def checksum(self, entry: Entry) -> bytes | None:
         payload = self.read(entry)
         return None if payload is None else xxhash.xxh3_128_digest(payload)
-
-    def close(self) -> None:  # noqa: B027 (a directory holds nothing open)
-        """Release connections."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _locked_error(self) -> StoreError:
         return StoreError(

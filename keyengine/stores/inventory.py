@@ -1,16 +1,17 @@
-"""What a store holds, by schema, namespace and tenant; and erasing one tenant or namespace."""
+"""What a store holds, by schema, namespace and tenant."""
 
 from collections.abc import Iterator
 
 from msgspec import Struct
 
-from keyengine.batches import batched
-from keyengine.errors import ConfigError
-from keyengine.key import SCHEMA
-from keyengine.stores.base import Entry, Store
+from keyengine._util.batches import batched
+from keyengine.stores.base import Store
+from keyengine.stores.reader import Entry
 
 
 class Tally(Struct):
+    """A count of entries, and of their bytes."""
+
     entries: int = 0
     bytes: int = 0
 
@@ -28,35 +29,19 @@ class Holding(Tally, kw_only=True):
 
 
 def holdings(store: Store) -> list[Holding]:
-    groups: dict[tuple[int, str, str], Holding] = {}
+    """The latest schema comes first, and unrecognised names last."""
+    groups: dict[tuple[int, str, str | None] | None, Holding] = {}
     for entry, known in store.scan():
-        key = (known.schema, known.namespace, known.tenant or "") if known else (0, "", "")
-        if key not in groups:
-            groups[key] = Holding(
-                schema=key[0] or None, namespace=key[1] or None, tenant=key[2] or None
-            )
-        groups[key].add(entry.size)
-    return [groups[key] for key in sorted(groups, key=lambda key: (-key[0], key))]
+        owner = None if known is None else (known.schema, known.namespace, known.tenant)
+        if owner not in groups:
+            schema, namespace, tenant = owner or (None, None, None)
+            groups[owner] = Holding(schema=schema, namespace=namespace, tenant=tenant)
+        groups[owner].add(entry.size)
+    return sorted(groups.values(), key=_place)
 
 
-def erase(
-    store: Store, *, tenant: str | None = None, namespace: str | None = None, dry_run: bool = False
-) -> Tally:
-    """Delete the schema 2 entries that have this tenant handle, this namespace id, or both."""
-    if tenant is None and namespace is None:
-        raise ConfigError("name a tenant or a namespace to erase")
-
-    def chosen() -> Iterator[Entry]:
-        for entry, known in store.scan():
-            if (
-                known is not None
-                and known.schema == SCHEMA
-                and tenant in (None, known.tenant)
-                and namespace in (None, known.namespace)
-            ):
-                yield entry
-
-    return delete_counting(store, chosen(), dry_run=dry_run)
+def _place(holding: Holding) -> tuple[int, str, str]:
+    return -(holding.schema or 0), holding.namespace or "", holding.tenant or ""
 
 
 def delete_counting(store: Store, entries: Iterator[Entry], *, dry_run: bool) -> Tally:

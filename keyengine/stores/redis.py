@@ -1,36 +1,22 @@
-"""A store in Redis or Valkey, single node or Cluster. A batch of names is one round trip."""
+"""Writes, lists and migrates the entries of Redis or Valkey, single node or Cluster."""
 
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
-from typing import Any, TypeAlias
-from urllib.parse import urlsplit
+from typing import TypeAlias
 
-import redis
-import xxhash
-from redis.backoff import NoBackoff
-from redis.exceptions import RedisClusterException
-from redis.retry import Retry
-
-from keyengine.batches import batched
+from keyengine._util.batches import batched
 from keyengine.errors import StoreError
-from keyengine.schema.targets import StoredName
-from keyengine.stores.base import CopyOutcome, Entry, Store, check_name
-from keyengine.stores.redis_names import RECORDS, recognise_key, usual_form, values_of, without_part
+from keyengine.stores.base import CopyOutcome, Store, check_name
+from keyengine.stores.reader import Entry
+from keyengine.stores.redis_names import RECORDS, recognise_key, usual_form, values_of
+from keyengine.stores.redis_reader import BATCH, RedisReader
+from keyengine.targets import StoredName
 
-_BATCH = 1000
-_VERSION_BYTES = 64
 _MOST_BYTES_AT_ONCE = 32 << 20  # bounds our memory, and how long a copy holds up other clients
 _OUTCOMES: tuple[CopyOutcome, ...] = ("gone", "exists", "copied")
 
-# redis-py spends several times longer on a command than the server does. So a single node, where
-# one script may touch any keys, gets a whole batch as one command.
-_EACH_SCRIPT = """
-local replies = {}
-for i, key in ipairs(KEYS) do replies[i] = redis.pcall(ARGV[1], key, unpack(ARGV, 2)) end
-return replies
-"""
 # ARGV[1] has two digits for each entry: how many of KEYS are its old values, and its new ones.
 # The replies index _OUTCOMES.
 _COPY_SCRIPT = """
@@ -61,114 +47,7 @@ def _text(key: bytes) -> str:
     return key.decode(errors="surrogateescape")
 
 
-def _raw(key: str) -> bytes:
-    """The cluster client finds a key's slot with an encoder that ignores `encoding_errors`."""
-    return key.encode(errors="surrogateescape")
-
-
-class RedisStore(Store):
-    def __init__(self, url: str, *, timeout: float = 30.0) -> None:
-        self.url = "redis://"
-        # One retry covers a pooled connection that a restart has closed.
-        self._options: dict[str, Any] = {
-            "socket_timeout": timeout,
-            "socket_connect_timeout": min(timeout, 5.0),
-            "retry": Retry(NoBackoff(), 1),
-            "encoding_errors": "surrogateescape",
-        }
-        with self._failing("open"):
-            parts = urlsplit(url)
-            self.url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-            self._client: Any = redis.Redis.from_url(url, **self._options)
-            self._database = self._client.get_connection_kwargs().get("db", 0)
-            self._is_cluster = bool(self._client.info("cluster").get("cluster_enabled"))
-            if self._is_cluster:
-                self._client.close()
-                self._client = redis.RedisCluster.from_url(url, **self._options)
-
-    @contextmanager
-    def _failing(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except (redis.RedisError, RedisClusterException, OSError, ValueError, TypeError) as error:
-            # A pipeline's error quotes the command, and LMCache's names can hold a salt.
-            cause = str(error).rpartition("caused error: ")[2]
-            raise StoreError(f"cannot {action} the store {self.url}: {cause}") from error
-
-    def _run(self, commands: Iterable[tuple[Any, ...]], *, strict: bool = True) -> Iterator[Any]:
-        pipeline = self._client.pipeline(transaction=False)
-        for command in commands:
-            pipeline.execute_command(*command)
-        replies: list[Any] = pipeline.execute(raise_on_error=strict)
-        return iter(replies)
-
-    def _each(self, command: str, keys: Iterable[str], *arguments: int) -> Iterator[Any]:
-        """Run a read on each key. A key of another type than a string gives None."""
-        for batch in batched(keys, 2 * _BATCH):
-            replies = (
-                self._run(((command, _raw(key), *arguments) for key in batch), strict=False)
-                if self._is_cluster
-                else self._client.eval(_EACH_SCRIPT, len(batch), *batch, command, *arguments)
-            )
-            for reply in replies:
-                if isinstance(reply, Exception) and "WRONGTYPE" not in str(reply):
-                    raise reply
-                yield None if isinstance(reply, Exception) else reply
-
-    def _in_any_form(
-        self, names: Sequence[str], ask: Callable[[Sequence[str], Sequence[str]], list[Any]]
-    ) -> list[Any]:
-        forms = list(map(usual_form, names))
-        found = ask(names, forms)
-        # As one value, a name that ends like half of a pair would find another entry's half.
-        again = [
-            index
-            for index, name in enumerate(names)
-            if forms[index] and not found[index] and without_part(name) == name
-        ]
-        for index, answer in zip(
-            again, ask([names[i] for i in again], [""] * len(again)), strict=True
-        ):
-            found[index] = answer
-        return found
-
-    def contains(self, names: Sequence[str]) -> list[bool]:
-        with self._failing("read"):
-            return self._in_any_form(names, self._contains)
-
-    def _contains(self, names: Sequence[str], forms: Sequence[str]) -> list[bool]:
-        groups = list(map(values_of, names, forms))
-        replies = self._each("EXISTS", chain(*groups))
-        return [sum(islice(replies, len(group))) == len(group) for group in groups]
-
-    def find(self, names: Sequence[str], forms: Sequence[str] | None = None) -> list[Entry | None]:
-        with self._failing("read"):
-            return (
-                self._in_any_form(names, self._find) if forms is None else self._find(names, forms)
-            )
-
-    def _find(self, names: Sequence[str], forms: Sequence[str]) -> list[Entry | None]:
-        groups = list(map(values_of, names, forms))
-        lengths = self._each("STRLEN", chain(*groups))
-        sizes = [list(islice(lengths, len(group))) for group in groups]
-        # An empty value and a missing one have the same length; neither holds KV.
-        whole = [index for index, parts in enumerate(sizes) if all(parts)]
-        # Redis keeps no time of writing, so an entry's last bytes stand for its version.
-        ends = (_holding_tail(groups[index], sizes[index]) for index in whole)
-        tails = self._each("GETRANGE", chain(*ends), -_VERSION_BYTES, -1)
-        found: list[Entry | None] = [None] * len(names)
-        for index in whole:
-            tail = b"".join(islice(tails, len(_holding_tail(groups[index], sizes[index]))))
-            size = sum(sizes[index])
-            version = f"{size}:{xxhash.xxh3_64_hexdigest(tail[-_VERSION_BYTES:])}"
-            found[index] = Entry(names[index], forms[index], size, None, version)
-        return found
-
-    def read(self, entry: Entry) -> bytes | None:
-        with self._failing("read"):
-            parts = list(self._run(("GET", key) for key in values_of(entry.name, entry.form)))
-        return None if None in parts else b"".join(parts)
-
+class RedisStore(RedisReader, Store):
     def put(self, name: str, payload: bytes) -> None:
         check_name(name)
         with self._failing("write to"):
@@ -176,7 +55,7 @@ class RedisStore(Store):
 
     def scan(self) -> Iterator[tuple[Entry, StoredName | None]]:
         with self._failing("list"):
-            for keys in batched(map(_text, self._client.scan_iter(count=_BATCH)), _BATCH):
+            for keys in batched(map(_text, self._client.scan_iter(count=BATCH)), BATCH):
                 found = [each for each in map(recognise_key, keys) if each is not None]
                 groups = [values_of(name, form) for name, form, _ in found]
                 lengths = self._each("STRLEN", chain(*groups))
@@ -189,7 +68,7 @@ class RedisStore(Store):
 
     def delete(self, entries: Iterable[Entry]) -> None:
         with self._failing("delete from"):
-            for batch in batched(entries, _BATCH):
+            for batch in batched(entries, BATCH):
                 self._run(
                     ("UNLINK", key) for each in batch for key in values_of(each.name, each.form)
                 )
@@ -226,7 +105,8 @@ class RedisStore(Store):
             )
         )
         outcomes: list[CopyOutcome] = []
-        bodies, headers = [], []
+        bodies = []
+        headers = []
         for old, new in jobs:
             left, *parts = islice(replies, 1 + len(old))
             is_taken = sum(islice(replies, len(new))) == len(new)
@@ -289,10 +169,3 @@ class RedisStore(Store):
             yield check
         finally:
             subscription.close()
-
-    def close(self) -> None:
-        self._client.close()
-
-
-def _holding_tail(keys: tuple[str, ...], sizes: list[int]) -> tuple[str, ...]:
-    return keys[-1:] if sizes[-1] >= _VERSION_BYTES else keys

@@ -1,11 +1,12 @@
 """How entries are laid out as Redis keys."""
 
-from keyengine.schema.lmcache_names import is_mp_name
-from keyengine.schema.targets import StoredName, read_name
+from keyengine.legacy.lmcache_names import is_mp_name
+from keyengine.targets import StoredName, read_name
 
 RECORDS = "keyengine:records"
 _PAIR = "pair"
-_HEADER, _BODY = "metadata", "kv_bytes"
+_HEADER = "metadata"
+_BODY = "kv_bytes"
 
 
 def values_of(name: str, form: str) -> tuple[str, ...]:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from keyengine.identity import LoRA, Media, PromptEmbeds
 from keyengine.request import Request
+from keyengine.request.identity import LoRA, Media, PromptEmbeds
 
 CHUNKS = 6
 # What an engine may be unable to express. A name also stands for those that extend it.
@@ -51,7 +51,8 @@ def embedding_rows(request: Request) -> tuple[list[list[float]], list[bool]]:
 
 class Cases:
     def __init__(self, chunk_size: int, placeholder: int) -> None:
-        self._size, self._placeholder = chunk_size, placeholder
+        self._size = chunk_size
+        self._placeholder = placeholder
 
     def prompt(self, *media: Media, chunks: int = CHUNKS, **identity: Any) -> Request:
         text = (100 + position % 800 for position in range(chunks * self._size))
@@ -66,14 +67,16 @@ class Cases:
         return Media(name, chunk * self._size + self._size // 2, chunks * self._size)
 
     def pairs(self) -> Iterator[Pair]:
-        plain, size = self.prompt(), self._size
+        plain = self.prompt()
+        size = self._size
         changed = plain.tokens.tolist()
         changed[3 * size - 1] = 99
         yield Pair("tokens", plain, plain.replace(tokens=changed), 3 * size - 1, "two texts")
         yield Pair("tokens", plain, self.prompt(chunks=3), None, "a text and its prefix")
         yield from self._media_pairs()
-        yield from self._adapter_pairs()
-        salted, tagged = self.prompt(cache_salt="a"), self.prompt(tags={"team": "a", "app": "x"})
+        yield from self._lora_pairs()
+        salted = self.prompt(cache_salt="a")
+        tagged = self.prompt(tags={"team": "a", "app": "x"})
         for salt, story in (("b", "two salts"), (None, "a salt and none"), ("/", "the salt '/'")):
             yield Pair("cache_salt", salted, self.prompt(cache_salt=salt), 0, story)
         yield Pair(
@@ -84,10 +87,13 @@ class Cases:
         yield from self._embedding_pairs()
 
     def _media_pairs(self) -> Iterator[Pair]:
-        prompt, image = self.prompt, self._image
+        prompt = self.prompt
+        image = self._image
         # Equal in their low 16 bits, and in all but one character.
         one, other = (f"{prefix}{'0' * 59}1234" for prefix in "01")
-        a, b, late = image(one, 1), image(other, 1), image(other, 3)
+        a = image(one, 1)
+        b = image(other, 1)
+        late = image(other, 3)
         yield Pair("mm.identifier", prompt(a), prompt(b), a.offset, "two images of one shape")
         yield Pair(
             "mm.identifier",
@@ -124,10 +130,13 @@ class Cases:
             "mm.truncated", prompt(a), prompt(a, chunks=2), None, "a prefix that ends in an image"
         )
 
-    def _adapter_pairs(self) -> Iterator[Pair]:
-        prompt, plain = self.prompt, self.prompt()
-        old, new = LoRA("sql", "ab12"), LoRA("chat", "cd34")
-        image, start = self._image("e" * 64, 2), 2 * self._size + self._size // 2
+    def _lora_pairs(self) -> Iterator[Pair]:
+        prompt = self.prompt
+        plain = self.prompt()
+        old = LoRA("sql", "ab12")
+        new = LoRA("chat", "cd34")
+        image = self._image("e" * 64, 2)
+        start = 2 * self._size + self._size // 2
         yield Pair("lora.name", prompt(lora=old), prompt(lora=new), 0, "two adapters")
         yield Pair("lora.name", prompt(lora=old), plain, 0, "an adapter and the base model")
         yield Pair(
@@ -167,7 +176,8 @@ class Cases:
         )
 
     def _embedding_pairs(self) -> Iterator[Pair]:
-        count, at = CHUNKS * self._size, 2 * self._size
+        count = CHUNKS * self._size
+        at = 2 * self._size
 
         def embedded(row: bytes | None) -> Request:
             rows: list[bytes | None] = [sha256(b"%d" % n).digest() for n in range(count)]
@@ -180,6 +190,7 @@ class Cases:
 
     def untrustworthy(self) -> Iterator[tuple[str, Request, str]]:
         """Requests whose media must get no key, as (field, request, story)."""
-        counter, uuid = self._image("renderer0-mm-1-image-0", 1), self._image("uuid:1", 1)
+        counter = self._image("renderer0-mm-1-image-0", 1)
+        uuid = self._image("uuid:1", 1)
         yield "mm.counter_id", self.prompt(counter), "a per-process counter as a media id"
         yield "mm.uuid", self.prompt(uuid), "an unsalted client's uuid as a media id"

@@ -4,11 +4,13 @@ from keyengine.wire.client import AsyncClient, Client
 from keyengine.wire.errors import MismatchError, ProtocolError, UnavailableError
 from keyengine.wire.messages import Hello, Stats
 from keyengine.wire.payloads import WireKeys, WireRequest
+from keyengine.wire.service import LookupServer
 
 __all__ = [
     "AsyncClient",
     "Client",
     "Hello",
+    "LookupServer",
     "MismatchError",
     "ProtocolError",
     "Stats",

@@ -119,7 +119,8 @@ class AsyncClient(Exchanger):
 
 
 async def _readable(descriptors: tuple[int, ...], seconds: float) -> None:
-    loop, woken = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    woken = asyncio.Event()
     timer = loop.call_later(seconds, woken.set)
     try:
         for descriptor in descriptors:

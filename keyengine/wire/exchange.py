@@ -93,7 +93,8 @@ class Exchanger:
     def _deliver(self, call: Outgoing[Answer], deadline: float) -> Generator[Wait, None, Answer]:
         loss = None
         while time.monotonic() < deadline:
-            connection, is_settled = self._pool.take(), False
+            connection = self._pool.take()
+            is_settled = False
             try:
                 connection.send(call.frames)
                 while True:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import zmq
 
 # Plain ints, since arithmetic on pyzmq's enums is slow.
-_LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+_LAST = int(zmq.DONTWAIT)
+_MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
 _READABLE = int(zmq.POLLIN)
 _MOST_FRAMES = 8
 

@@ -20,10 +20,9 @@ from keyengine.errors import (
     StoreError,
     quote,
 )
-from keyengine.key import SCHEMA, Keys
+from keyengine.key import SCHEMA, KeyChain, Keys
 from keyengine.request import Request
-from keyengine.schema.legacy import LegacyKeys
-from keyengine.stores import Store, lookup
+from keyengine.stores import StoreReader, lookup
 from keyengine.wire import messages
 from keyengine.wire.errors import MismatchError, ProtocolError, UnavailableError
 from keyengine.wire.messages import (
@@ -76,13 +75,14 @@ class Handler:
     def __init__(
         self,
         engine: KeyEngine,
-        store: Store,
+        store: StoreReader,
         *,
         max_message_bytes: int = messages.DEFAULT_MESSAGE_LIMIT,
     ) -> None:
         self.metrics = Metrics()
         self.max_message_bytes = max_message_bytes
-        self._engine, self._store = engine, store
+        self._engine = engine
+        self._store = store
         self._settings = settings = Settings.of(engine)
         self._encoded_settings = Raw(encode(settings))
         self._full_agreement = Agreement(settings, settings)
@@ -95,7 +95,8 @@ class Handler:
         )
 
     def read(self, frames: Sequence[bytes]) -> Received:
-        started, call_id = time.perf_counter(), None
+        started = time.perf_counter()
+        call_id = None
         try:
             preamble = decode(frames[0] if frames else b"", Preamble, "the header")
             call_id = preamble.id
@@ -186,7 +187,7 @@ class Handler:
         query = decode(encoded, Query, "the query")
         if query.keys is not None and query.request is None and query.keys_digest is None:
             agreement.check_lookup_by_keys()
-            chains: Sequence[Keys | LegacyKeys] = [self._own_keys(query.keys)]
+            chains: Sequence[KeyChain] = [self._own_keys(query.keys)]
         else:
             agreement.check_lookup_by_request()
             chains = self._chains(query, agreement)
@@ -194,18 +195,18 @@ class Handler:
         self.metrics.looked_up(hit)
         return HitReply(*hit)
 
-    def _chains(self, query: Query, agreement: Agreement) -> Sequence[Keys | LegacyKeys]:
+    def _chains(self, query: Query, agreement: Agreement) -> Sequence[KeyChain]:
         """Only the chains that the client reads, since a hit on another is of no use to it."""
-        engine, request = self._engine, _request_of(query, agreement)
-        chains = (
-            [engine.keys(request)]
-            if agreement.reads == (SCHEMA,)
-            else [each for each in engine.plan(request).reads if each.schema in agreement.reads]
-        )
+        request = _request_of(query, agreement)
+        if agreement.reads == (SCHEMA,):
+            keys = self._engine.keys(request)
+            _check_digest(query, keys)
+            return [keys]
+        reads = self._engine.plan(request).reads
         if query.keys_digest is not None:
-            current = (chain for chain in chains if isinstance(chain, Keys))
-            _check_digest(query, next(current, None) or engine.keys(request))
-        return chains
+            current = next((chain for chain in reads if isinstance(chain, Keys)), None)
+            _check_digest(query, current or self._engine.keys(request))
+        return [chain for chain in reads if chain.schema in agreement.reads]
 
     def _own_keys(self, sent: WireKeys) -> Keys:
         keys = sent.to_keys()

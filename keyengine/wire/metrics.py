@@ -4,9 +4,20 @@ import logging
 import re
 import threading
 from collections import Counter as Tally
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    start_http_server,
+)
 
+from keyengine._util.repeats import is_worth_logging
+from keyengine.errors import ConfigError
 from keyengine.key import SCHEMA
 from keyengine.stores import Hit
 from keyengine.wire.messages import Stats
@@ -48,6 +59,19 @@ class Metrics:
         self._reasons: Tally[str] = Tally()
         self._lock = threading.Lock()
 
+    @contextmanager
+    def served(self, host: str, port: int) -> Iterator[None]:
+        try:
+            server, _ = start_http_server(port, host, self.registry)
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", error)
+            raise ConfigError(f"cannot serve metrics on {host}:{port}: {cause}") from None
+        with server:
+            try:
+                yield
+            finally:
+                server.shutdown()
+
     def called(self, op: str, seconds: float) -> None:
         self._seconds[op].observe(seconds)
 
@@ -66,7 +90,7 @@ class Metrics:
             self._reasons[label] += 1
             count = self._reasons[label]
         self._refusals.labels(label).inc()
-        if count.bit_count() == 1:  # the 1st, 2nd, 4th and so on
+        if is_worth_logging(count):
             _logger.warning("refusal %d for %s%s", count, label, f": {detail}" if detail else "")
 
     def stats(self) -> Stats:

@@ -10,12 +10,11 @@ from typing import Annotated, Any, Self, TypeVar
 from msgspec import Meta, Struct
 from msgspec.structs import astuple
 
-from keyengine import values
 from keyengine.errors import KeyFormatError, RequestError, quote
-from keyengine.identity import LoRA, Media, PromptEmbeds
 from keyengine.key import CacheEngineKey, Keys
-from keyengine.limits import MAX_MEDIA_ITEMS, MAX_TOKENS
-from keyengine.request import Request, TagValue
+from keyengine.request import Request, TagValue, values
+from keyengine.request.identity import LoRA, Media, PromptEmbeds
+from keyengine.request.limits import MAX_MEDIA_ITEMS, MAX_TOKENS
 
 _DIGEST_SIZES = (32, 16)
 _PLAIN_TYPES = frozenset([type(None), bool, int, float, str, bytes])
@@ -114,7 +113,8 @@ class WireKeys(Struct, frozen=True, forbid_unknown_fields=True):
         return cls(keys.scope.prefix, keys.digests, tuple(keys.spans))
 
     def to_keys(self) -> Keys:
-        count, digits = len(self.spans), len(self.digests)
+        count = len(self.spans)
+        digits = len(self.digests)
         size = next((size for size in _DIGEST_SIZES if size * count == digits), None)
         if size is None:
             raise KeyFormatError(

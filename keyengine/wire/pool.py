@@ -13,7 +13,8 @@ from keyengine.wire.errors import UnavailableError
 
 class Pool:
     def __init__(self, endpoint: str, curve: tuple[KeyPair, bytes] | None) -> None:
-        self._endpoint, self._curve = endpoint, curve
+        self._endpoint = endpoint
+        self._curve = curve
         self._is_closed = False
         self._start_afresh()
 
@@ -47,7 +48,8 @@ class Pool:
         return self._lock
 
     def _start_afresh(self) -> None:
-        self._process, self._lock = os.getpid(), threading.Lock()
+        self._process = os.getpid()
+        self._lock = threading.Lock()
         self._context: zmq.Context[zmq.Socket[bytes]] | None = None
         self._idle: list[Connection] = []
         self._in_use = 0

@@ -1,4 +1,4 @@
-"""Puts a handler behind a ROUTER socket. No client can make it wait, and only a signal ends it."""
+"""Puts a handler behind a ROUTER socket. No client can make it wait, or end it."""
 
 import os
 import signal
@@ -20,15 +20,18 @@ from keyengine.wire.metrics import Metrics
 from keyengine.wire.workers import Job, Workers, turned_away
 
 # For each connection. Unread calls push back on the client; replies past the cap are dropped.
-_MOST_UNREAD_CALLS, _MOST_UNSENT_REPLIES = 8, 128
-_GRACE_SECONDS, _LINGER_MILLISECONDS = 3.0, 500
+_MOST_UNREAD_CALLS = 8
+_MOST_UNSENT_REPLIES = 128
+_GRACE_SECONDS = 3.0
+_LINGER_MILLISECONDS = 500
 _KEEPALIVE_SECONDS = 60
 _DOMAIN = "keyengine"
 
 
 class _AllowList:
     def __init__(self, keys: Collection[bytes], metrics: Metrics) -> None:
-        self._keys, self._metrics = keys, metrics
+        self._keys = keys
+        self._metrics = metrics
 
     def callback(self, domain: str, key: bytes) -> bool:
         if key not in self._keys:
@@ -55,7 +58,8 @@ class Server:
                 "one client (--allow-client)"
             )
         endpoint = endpoints.check_endpoint(endpoint, has_curve=key is not None, insecure=insecure)
-        self._handler, self._is_stopping = handler, False
+        self._handler = handler
+        self._is_stopping = False
         with ExitStack() as stack:
             self._alarm, self._bell = map(stack.enter_context, socket.socketpair())
             self._bell.setblocking(False)
@@ -79,15 +83,18 @@ class Server:
     def _configure(self, key: KeyPair | None) -> None:
         router = self._socket
         router.linger = _LINGER_MILLISECONDS
-        router.rcvhwm, router.sndhwm = _MOST_UNREAD_CALLS, _MOST_UNSENT_REPLIES
+        router.rcvhwm = _MOST_UNREAD_CALLS
+        router.sndhwm = _MOST_UNSENT_REPLIES
         # ZMQ hangs up on a larger frame unread. Up to this size a call gets a typed refusal.
         router.maxmsgsize = 2 * self._handler.max_message_bytes
         router.router_mandatory = True  # so that a dropped reply can be counted
         router.backlog = socket.SOMAXCONN
-        router.tcp_keepalive, router.tcp_keepalive_idle = 1, _KEEPALIVE_SECONDS
+        router.tcp_keepalive = 1
+        router.tcp_keepalive_idle = _KEEPALIVE_SECONDS
         if key is not None:
             router.curve_publickey, router.curve_secretkey = key
-            router.curve_server, router.zap_domain = True, _DOMAIN.encode()
+            router.curve_server = True
+            router.zap_domain = _DOMAIN.encode()
 
     def _bind(self, endpoint: str, stack: ExitStack) -> str:
         try:
@@ -105,7 +112,7 @@ class Server:
         return self._socket.get_string(zmq.LAST_ENDPOINT)
 
     def run(self) -> None:
-        """Answer calls until a signal of `stop_on`, then finish those that have begun."""
+        """Answer calls until `stop` or a signal of `stop_on`, then finish those that have begun."""
         poller = zmq.Poller()
         poller.register(self._socket, zmq.POLLIN)
         poller.register(self._alarm.fileno(), zmq.POLLIN)
@@ -126,9 +133,9 @@ class Server:
         earlier = signal.set_wakeup_fd(self._bell.fileno(), warn_on_full_buffer=False)
         self._resources.callback(signal.set_wakeup_fd, earlier)
         for number in signals:
-            signal.signal(number, self._stop)
+            signal.signal(number, lambda *_: self.stop())
 
-    def _stop(self, *_: object) -> None:
+    def stop(self) -> None:
         self._is_stopping = True
         self._wake()
 
@@ -144,7 +151,8 @@ class Server:
     def _accept(self, frames: list[bytes]) -> None:
         # A REQ socket puts an empty frame first, and expects it back.
         split = 2 if len(frames) > 2 and not frames[1] else 1
-        envelope, received = frames[:split], self._handler.read(frames[split:])
+        envelope = frames[:split]
+        received = self._handler.read(frames[split:])
         if self._workers is not None and received.needs_store:
             if self._workers.submit(Job(envelope, received, len(frames[-1]))):
                 return

@@ -13,18 +13,16 @@ from typing import Any, Self
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from keyengine import values
-from keyengine.config import Config, LegacyConfig
+from keyengine.config import NAMESPACE_FIELDS, Config, LegacyConfig
 from keyengine.engine import KeyEngine
 from keyengine.errors import IdentityError, quote
 from keyengine.key import SCHEMA, Keys
+from keyengine.legacy.phases import PhasePolicy
 from keyengine.producers.loader import BUILT_IN
 from keyengine.producers.placeholder_substitution import PlaceholderSubstitution
-from keyengine.request import Request
-from keyengine.schema.v2 import layout_id
+from keyengine.request import Request, values
 from keyengine.wire.errors import MismatchError
 
-_NAMESPACE = ("model", "revision", "kv_dtype", "chunk_size", "separator", "lookahead", "hash")
 _STORAGE = ("layout", "world_size", "layers", "kv_groups", "target", "mp_hash")
 _KEYING = ("partial_chunks", "placeholder_token_ids")
 _MOST_SHOWN = 8
@@ -56,11 +54,11 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
 
     @classmethod
     def of(cls, engine: KeyEngine) -> Self:
-        config, legacy = engine.config, engine.config.legacy
-        reads: tuple[int, ...] = () if config.phase == "legacy" else (SCHEMA,)
+        config = engine.config
+        legacy = engine.config.legacy
+        phase = PhasePolicy.of(engine)
         profile = None
-        if not reads or (config.phase == "dual" and engine.clean_for_matches):
-            reads += (legacy.schema,)
+        if phase.reads_legacy:
             profile = LegacyProfile(
                 legacy.path,
                 legacy.algorithm,
@@ -72,8 +70,8 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
         # The compatibility producer adds no extra key; `reads` says all that it changes.
         names = sorted(set(engine.producer_names) - {PlaceholderSubstitution.name})
         return cls(
-            layout_id(config),
-            config.stored_ranks[0],
+            engine.scope.layout,
+            engine.scope.world_size,
             config.layers,
             config.kv_groups,
             config.target,
@@ -81,7 +79,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
             config.partial_chunks,
             tuple(sorted(set(config.placeholder_token_ids))),
             {name: _options(config, name) for name in names},
-            reads,
+            phase.reads,
             profile,
         )
 
@@ -113,7 +111,7 @@ def keys_digest(keys: Keys) -> bytes:
 def namespace_settings(config: Config) -> dict[str, Any]:
     """What the namespace id is made from, so that a client can say which part differs."""
     table = hashlib.sha256(values.encode(config.namespace)).hexdigest()[:16]
-    parts = {name: getattr(config, name) for name in _NAMESPACE}
+    parts = {name: getattr(config, name) for name in NAMESPACE_FIELDS}
     return parts | {
         "separator": config.separator and list(config.separator),
         "[namespace]": table if config.namespace else None,
@@ -141,7 +139,8 @@ class Agreement:
     def __init__(self, client: Settings, server: Settings) -> None:
         self.reads = client.reads
         self._server_reads = server.reads
-        stated, own = asdict(client), asdict(server)
+        stated = asdict(client)
+        own = asdict(server)
         self._storage = list(differences({name: stated[name] for name in _STORAGE}, own))
         self._keying = list(differences({name: stated[name] for name in _KEYING}, own))
         self._reading = list(_reading_differences(client, server))

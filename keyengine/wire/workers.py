@@ -10,7 +10,8 @@ from typing import NamedTuple
 from keyengine.wire.errors import UnavailableError
 from keyengine.wire.handler import Handler, Received
 
-MOST_WAITING, MOST_WAITING_PER_PEER = 512, 32
+MOST_WAITING = 512
+MOST_WAITING_PER_PEER = 32
 _QUEUE_IN_MESSAGE_LIMITS = 4
 _LONGEST_WAIT_SECONDS = 5.0
 
@@ -30,7 +31,9 @@ class Workers:
     """One thread submits and collects. `wake` tells it that there is a reply to collect."""
 
     def __init__(self, handler: Handler, count: int, wake: Callable[[], None]) -> None:
-        self._handler, self._count, self._wake = handler, count, wake
+        self._handler = handler
+        self._count = count
+        self._wake = wake
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
         self._done: SimpleQueue[tuple[Job, list[bytes]]] = SimpleQueue()
         self._by_peer: Counter[bytes] = Counter()

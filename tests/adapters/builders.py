@@ -10,6 +10,13 @@ from types import SimpleNamespace
 import msgspec
 
 
+def write_adapter(folder, weights):
+    folder.mkdir(exist_ok=True)
+    (folder / "adapter_config.json").write_text("{}")
+    (folder / "adapter_model.safetensors").write_bytes(weights)
+    return str(folder)
+
+
 def llm_request(tokens, **fields):
     return SimpleNamespace(request_id=1, get_tokens=lambda beam: list(tokens), **fields)
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from adapters.builders import hash_words, llm_request, trtllm_request
+from adapters.builders import hash_words, llm_request, trtllm_request, write_adapter
 from keyengine import ConfigError, KeyEngine, KeyEngineError, LoRA, Media, Request, adapter_digest
 from keyengine.adapters import sdk, trtllm
 from support import make_engine
@@ -22,13 +22,6 @@ RUNS = {
     "multimodal_run_positions": [1, 5, 8],
     "multimodal_run_lengths": [2, 2, 3],
 }
-
-
-def write_adapter(folder, weights):
-    folder.mkdir(exist_ok=True)
-    (folder / "adapter_config.json").write_text("{}")
-    (folder / "adapter_model.safetensors").write_bytes(weights)
-    return str(folder)
 
 
 def test_a_request_gives_back_the_one_that_it_was_built_from():

@@ -12,7 +12,8 @@ from core.strategies import (
     to_request,
     token_lists,
 )
-from keyengine import CacheEngineKey, KeyEngine, Media, values
+from keyengine import CacheEngineKey, KeyEngine, Media
+from keyengine.request import values
 from keyengine.schema import reference
 
 any_values = st.recursive(

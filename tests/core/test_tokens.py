@@ -6,7 +6,8 @@ import numpy
 import pytest
 import torch
 
-from keyengine import LimitError, LoRA, Media, PromptEmbeds, Request, RequestError, tokens
+from keyengine import LimitError, LoRA, Media, PromptEmbeds, Request, RequestError
+from keyengine.request import tokens
 
 IDS = [0, 1, 2, 100, 127, 5, 6, 7] * 20
 INTEGERS = [order + kind + size for order in "<>" for kind in "iu" for size in "1248"]

@@ -194,6 +194,6 @@ def test_the_salt_case_fails_if_the_adapter_drops_salts(stage, monkeypatch):
     def unsalted(*arguments, **options):
         return read_request(*arguments, **options).replace(cache_salt=None)
 
-    monkeypatch.setattr("keyengine.adapters.vllm.adapter.read_request", unsalted)
+    monkeypatch.setattr("keyengine.adapters.vllm.tracking.read_request", unsalted)
     with pytest.raises(AssertionError, match="tenants shared"):
         two_salts(stage({}))

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from keyengine import Media, Request
-from keyengine.schema import lmcache_names
-from keyengine.schema.lmcache_names import LMCacheScope
+from keyengine.legacy import lmcache_names
+from keyengine.legacy.lmcache_names import LMCacheScope
 from keyengine.stores import open_store
-from keyengine.stores.directory import file_name
+from keyengine.stores.directory_names import file_name
 from support import ROOT, json_lines, make_engine, run_cli, write_config, write_log
 
 VECTORS = ROOT / "tests/data/lmcache-vectors"

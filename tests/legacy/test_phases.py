@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keyengine import ConfigError, ExtraKey, LoRA, Media, Request
-from keyengine.schema.cpython_hash import portable_hash, text_hash
+from keyengine.legacy.cpython_hash import portable_hash, text_hash
 from support import make_engine
 
 P = list(range(512))

@@ -1,10 +1,9 @@
 """The SDK adapter's names for ordinary model configs."""
 
-from release import names
-
 from adapters.builders import sdk_request
 from keyengine import KeyEngine
 from keyengine.adapters import sdk
+from release import names
 
 SETTINGS = {"model": names.MODEL, "revision": "v1", "chunk_size": 8}
 CASES = {

@@ -3,7 +3,6 @@
 import json
 
 import torch
-from release import names
 from sglang.srt import runtime_context
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.mem_cache.allocator import TokenToKVPoolAllocator
@@ -14,6 +13,7 @@ from sglang.srt.server_args import ServerArgs, set_global_server_args_for_schedu
 from engines.sglang.builders import engine_request
 from keyengine import KeyEngine
 from keyengine.adapters.sglang import to_config, to_request
+from release import names
 
 PAGE, SIZE = 8, 64
 VLM, DRAFT = "org/vlm", "org/draft"

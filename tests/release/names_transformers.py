@@ -2,11 +2,11 @@
 
 import torch
 import transformers
-from release import names
 
 from engines.transformers.builders import text_inputs, tiny_llm
 from keyengine.adapters.transformers import PrefixCache
 from keyengine.stores import open_store
+from release import names
 
 SETTINGS = {"chunk_size": 8}
 

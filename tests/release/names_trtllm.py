@@ -2,11 +2,10 @@
 
 from types import SimpleNamespace
 
-from release import names
-
 from adapters.builders import trtllm_request
 from keyengine import KeyEngine
 from keyengine.adapters import sdk, trtllm
+from release import names
 
 CASES = {
     "defaults": {},

@@ -4,11 +4,11 @@ import contextlib
 from unittest import mock
 
 import torch
-from release import names
 from vllm.config import LoRAConfig, ParallelConfig, SpeculativeConfig
 
 from engines.vllm.builders import build_config, build_request, content_id, lora_request
 from keyengine.adapters.vllm import VLLMAdapter
+from release import names
 
 VLM, DRAFT = "org/vlm", "org/draft"
 _IDEFICS = {

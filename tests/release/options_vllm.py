@@ -4,13 +4,12 @@ import contextlib
 import time
 from pathlib import Path
 
-from release import names
-from release.names_vllm import fixed_host
-
 from engines.vllm.builders import build_config, build_request, lora_request, write_adapter
 from keyengine import Config, Request
 from keyengine.adapters.vllm import VLLMAdapter
 from keyengine.logs import read_log
+from release import names
+from release.names_vllm import fixed_host
 from support import wait_until
 
 CASES = {

@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Mapping
 
 from msgspec import Struct
-from release import api
 
 import keyengine
 from keyengine import (
@@ -33,6 +32,7 @@ from keyengine.explain import explain
 from keyengine.logs import read_log
 from keyengine.stores import Entry, lookup, open_store
 from keyengine.testing import Pair
+from release import api
 from support import ROOT
 
 NATIVE = {"model": "org/vlm", "kv_dtype": "bfloat16", "chunk_size": 8}

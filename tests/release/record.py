@@ -43,9 +43,8 @@ def as_text(value, indent=""):
 
 
 def main():
-    from release.pins import path_of
-
     import keyengine
+    from release.pins import path_of
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")

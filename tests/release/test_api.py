@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 import pytest
 from msgspec import Struct
+
 from release import api
 from release.pins import each_pin
 

@@ -2,6 +2,7 @@
 
 import pytest
 from click import Argument, Command, Option
+
 from release import commands
 from release.pins import each_pin
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from keyengine import ConfigError, Request, StoreError, tenant_handle
-from keyengine.stores import Hit, inventory, lookup, open_store
+from keyengine.stores import Hit, erase, inventory, lookup, open_store
 from migrate.fleet import StockWriter
 from support import RedisServer, free_port, make_engine, wait_until
 
@@ -228,9 +228,9 @@ def test_holdings_and_erasing(store, store_url):
 
     others = {(1, "org/vlm", a): (1, 3), (None, None, None): (1, 7)}
     assert len(held()) == 6
-    assert inventory.erase(store, tenant=a).entries == 6
+    assert erase(store, tenant=a).entries == 6
     assert held() == others | {(2, first, b): (3, 6), (2, first, None): (3, 6)}
-    assert inventory.erase(store, namespace=first).entries == 6
+    assert erase(store, namespace=first).entries == 6
     assert held() == others
 
 

@@ -4,9 +4,9 @@ from html.parser import HTMLParser
 
 import pytest
 
+from keyengine._util.seen import SeenKeys
 from keyengine.audit import audit, to_html
 from keyengine.logs import read_log
-from keyengine.seen import SeenKeys
 from keyengine.stores import lookup, open_store
 from migrate.fleet import Deployment
 from migrate.test_real_stores import STORES, settings_of

@@ -7,7 +7,7 @@ from hypothesis import given
 from core.strategies import Fixed, configs, records, to_request
 from keyengine import KeyEngine, KeyFormatError, LoRA, Media, Request, tenant_handle
 from keyengine.explain import describe_key, explain
-from keyengine.stores.directory import file_name
+from keyengine.stores.directory_names import file_name
 from support import BASE, make_engine, run_cli, write_config, write_log
 
 P = list(range(32))

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keyengine import CacheEngineKey, KeyEngine, KeyEngineError, KeyFormatError, Request
-from keyengine.schema.targets import read_name
 from keyengine.stores import open_store
+from keyengine.targets import read_name
 from keyengine.wire import messages
 from wire.kit import EVERYTHING, PROMPT, SALT, SMALL, Joined, fill, pack, unpack
 

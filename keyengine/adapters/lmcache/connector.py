@@ -36,7 +36,8 @@ class PlannedConnector(KVConnectorBase_V1):
         self._planner.allocated(request, groups[0] if groups else [], num_external_tokens)
 
     def get_block_ids_with_load_errors(self) -> set[int]:
-        failed, self._failed_blocks = self._failed_blocks, set()
+        failed = self._failed_blocks
+        self._failed_blocks = set()
         return failed
 
     def reset_cache(self) -> bool | None:

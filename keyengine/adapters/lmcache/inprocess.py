@@ -18,16 +18,18 @@ from lmcache.inprocess.v1.config_base import validate_and_set_config_value
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorRole
 
 from keyengine.adapters.lmcache.connector import PlannedConnector, unsupported
-from keyengine.adapters.lmcache.planner import AnyKeys, Planner, Policy, Transfer
+from keyengine.adapters.lmcache.planner import Planner, Policy, Transfer, request_of_session
 from keyengine.adapters.lmcache.token_database import (
-    Chain,
     ChainDatabase,
     KeyedTokens,
+    for_lookup_socket,
     refuse_blending,
     settings_of,
 )
 from keyengine.adapters.vllm import VLLMAdapter
 from keyengine.errors import ConfigError
+from keyengine.key import KeyChain, end_of
+from keyengine.targets.lmcache_inprocess import InProcessAddress, address_of
 
 _UNSUPPORTED = {
     "enable_chunk_statistics": "it hashes tokens by itself",
@@ -61,7 +63,7 @@ class _Lookups:
         self._lmcache = lmcache
         self.unpins: list[str] = []
 
-    def poll(self, session: str, keys: AnyKeys, options: dict[str, Any]) -> int | None:
+    def poll(self, session: str, keys: KeyChain, options: dict[str, Any]) -> int | None:
         # LMCache's management API can close or replace the client at any time.
         client = inner = self._lmcache.lookup_client
         if client is None:
@@ -71,12 +73,12 @@ class _Lookups:
             while hasattr(inner, "actual_lookup_client"):
                 inner = inner.actual_lookup_client
             inner.token_database = _ChunkNumbers
-            chain = Chain.of(keys)
-            tokens = _blank_tokens(chain, chain.spans[-1][1])
-            hit = client.lookup(tokens, session, chain.for_lookup_socket())
+            chain = address_of(keys)
+            tokens = _blank_tokens(chain, end_of(chain.spans))
+            hit = client.lookup(tokens, session, for_lookup_socket(chain))
         return hit
 
-    def settle(self, session: str, keys: AnyKeys, unlock: int | None, loads: bool) -> None:
+    def settle(self, session: str, keys: KeyChain, unlock: int | None, loads: bool) -> None:
         client = self._lmcache.lookup_client
         if client is None:
             return
@@ -121,7 +123,8 @@ class KeyEngineConnector(PlannedConnector):
 
     def build_connector_meta(self, scheduler_output: Any) -> _Metadata:
         step = self._planner.step(scheduler_output)
-        unpins, self._lookups.unpins = self._lookups.unpins, []
+        unpins = self._lookups.unpins
+        self._lookups.unpins = []
         return _Metadata(step.loads, step.stores, unpins)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
@@ -136,7 +139,8 @@ class KeyEngineConnector(PlannedConnector):
         for session in connector_metadata.unpins:
             lmcache.lmcache_engine.lookup_unpin(session)
         # LMCache resets these in start_load_kv, which vLLM may call after the forward pass.
-        lmcache.current_layer, lmcache.layerwise_retrievers = 0, []
+        lmcache.current_layer = 0
+        lmcache.layerwise_retrievers = []
         self._loads = [self._to_stock(load, loads=True) for load in connector_metadata.loads]
         self._stores = [(s, self._to_stock(s, loads=False)) for s in connector_metadata.stores]
         self._bind_unspoiled()
@@ -152,7 +156,7 @@ class KeyEngineConnector(PlannedConnector):
             self._failed_blocks |= failed
             for load in self._loads:
                 if failed.intersection((load.slot_mapping // self._block_size).tolist()):
-                    self._spoiled.add(load.req_id.rpartition("/")[0])
+                    self._spoiled.add(request_of_session(load.req_id))
             self._spoiled |= {s.request_id for s, _ in self._stores if failed & set(s.blocks)}
             self._bind_unspoiled()
 
@@ -181,11 +185,13 @@ class KeyEngineConnector(PlannedConnector):
         super().bind_connector_metadata(stock.LMCacheConnectorMetadata(self._loads + stores))
 
     def _to_stock(self, transfer: Transfer, *, loads: bool) -> Any:
-        size, start, end = self._block_size, transfer.start, transfer.end
+        size = self._block_size
+        start = transfer.start
+        end = transfer.end
         slots = torch.tensor(transfer.blocks)[:, None] * size + torch.arange(size)
         return stock.ReqMeta(
             req_id=transfer.session if loads else f"{transfer.session}.store",
-            token_ids=_blank_tokens(Chain.of(transfer.keys), end),
+            token_ids=_blank_tokens(address_of(transfer.keys), end),
             slot_mapping=slots.flatten()[:end],
             is_last_prefill=True,  # the planner has cut the range already
             save_spec=stock.SaveSpec(end if loads else start, can_save=not loads),
@@ -194,7 +200,7 @@ class KeyEngineConnector(PlannedConnector):
         )
 
 
-def _blank_tokens(chain: Chain, count: int) -> KeyedTokens:
+def _blank_tokens(chain: InProcessAddress, count: int) -> KeyedTokens:
     """With the keys given, LMCache reads only the length of the tokens."""
     return KeyedTokens(bytes(count), chain)
 

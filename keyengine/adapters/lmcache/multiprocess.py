@@ -16,16 +16,24 @@ from typing import Any, NamedTuple
 import zmq
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorRole
 
+from keyengine.adapters.common.weights_watch import with_weight_version
 from keyengine.adapters.lmcache.connector import PlannedConnector, unsupported
-from keyengine.adapters.lmcache.planner import Admission, AnyKeys, Planner, Policy, Transfer
+from keyengine.adapters.lmcache.planner import (
+    Admission,
+    Planner,
+    Policy,
+    Transfer,
+    request_of_session,
+)
 from keyengine.adapters.vllm import VLLMAdapter
-from keyengine.adapters.vllm.adapter import for_weights, make_engine
+from keyengine.adapters.vllm.engine import make_engine
 from keyengine.adapters.vllm.options import Options, read_weight_version
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError
-from keyengine.key import Keys
-from keyengine.request import Request
-from keyengine.schema.targets import carrier_tokens, model_name
+from keyengine.key import KeyChain
+from keyengine.legacy.lmcache_names import LMCacheScope
+from keyengine.legacy.phases import PhasePolicy
+from keyengine.targets.lmcache_mp import address_of, model_name
 
 _UNSUPPORTED = {
     "lmcache.mp.lazy_offload": "it stores a block long after the weights were checked",
@@ -39,27 +47,26 @@ class _Address(NamedTuple):
     tokens: bytes  # big-endian, as the server reads them
 
 
-def _address(keys: AnyKeys, chunk_size: int) -> _Address:
-    if isinstance(keys, Keys):
-        salt, packed = keys.scope.tenant or "", carrier_tokens(keys, chunk_size)
-    else:
-        salt, packed = keys.scope.suffix[1:], keys.packed_tokens
+def _address(keys: KeyChain, chunk_size: int) -> _Address:
+    model, salt, packed = address_of(keys, chunk_size)
     tokens = array("I", packed)
     tokens.byteswap()
-    return _Address(_model_of(keys), salt, tokens.tobytes())
-
-
-def _model_of(keys: AnyKeys) -> str:
-    return model_name(keys.scope, mp=True) if isinstance(keys, Keys) else keys.scope.model
+    return _Address(model, salt, tokens.tobytes())
 
 
 def _models_of(engine: KeyEngine) -> list[str]:
-    return [_model_of(keys) for keys in engine.plan(Request(())).reads]
+    """The model names under which the engine's phase reads."""
+    phase = PhasePolicy.of(engine)
+    models = [model_name(engine.scope)] if phase.uses_schema_2 else []
+    if phase.reads_legacy:
+        models.append(LMCacheScope.of_legacy(engine.config).model)
+    return models
 
 
 def _server_url(transfer_config: Any) -> str:
     option = transfer_config.get_from_extra_config
-    host, port = option("lmcache.mp.host", "tcp://localhost"), option("lmcache.mp.port", 5555)
+    host = option("lmcache.mp.host", "tcp://localhost")
+    port = option("lmcache.mp.port", 5555)
     listed = option("lmcache.mp.server_urls", None) or f"{host}:{port}"
     urls = [url.strip() for url in (listed.split(",") if isinstance(listed, str) else listed)]
     urls = [url for url in urls if url]
@@ -87,7 +94,7 @@ class _Lookups:
         self._server = server
         self._asked: dict[str, _Address] = {}
 
-    def poll(self, session: str, keys: AnyKeys, options: dict[str, Any]) -> int | None:
+    def poll(self, session: str, keys: KeyChain, options: dict[str, Any]) -> int | None:
         server = self._server
         if session not in self._asked:
             address = self._asked[session] = _address(keys, server.lmcache_tokens_per_chunk)
@@ -96,8 +103,9 @@ class _Lookups:
         hit: int | None = server.check_lookup_result(session)
         return hit
 
-    def settle(self, session: str, keys: AnyKeys, unlock: int | None, loads: bool) -> None:
-        server, address = self._server, self._asked.pop(session, None)
+    def settle(self, session: str, keys: KeyChain, unlock: int | None, loads: bool) -> None:
+        server = self._server
+        address = self._asked.pop(session, None)
         if unlock is None:
             unlock = server.check_lookup_result(session)
         if unlock is None:
@@ -134,7 +142,9 @@ class KeyEngineMPConnector(PlannedConnector):
             else:
                 version = options.weight_version_file
                 engine = make_engine(vllm_config, **settings)
-                self._start_worker(for_weights(engine, version and read_weight_version(version)))
+                self._start_worker(
+                    with_weight_version(engine, version and read_weight_version(version))
+                )
         except BaseException:
             self._first.shutdown()
             raise
@@ -151,7 +161,8 @@ class KeyEngineMPConnector(PlannedConnector):
         from lmcache.integration.vllm import vllm_multi_process_adapter as stock
         from lmcache.integration.vllm.utils import mla_only
 
-        config, url = self._vllm_config, _server_url(self._vllm_config.kv_transfer_config)
+        config = self._vllm_config
+        url = _server_url(self._vllm_config.kv_transfer_config)
         parallel = config.parallel_config
         arguments = {
             "context": zmq.Context.instance(),
@@ -179,7 +190,8 @@ class KeyEngineMPConnector(PlannedConnector):
         self._planner = Planner(adapter, _Lookups(server), policy, self._block_size)
         self._server = server
         self._prefetches = transfer.get_from_extra_config("lmcache.mp.eager_prefetch", False)
-        self._named: tuple[KeyEngine, list[str]] = adapter.engine, _models_of(adapter.engine)
+        self._engine = adapter.engine
+        self._models = _models_of(self._engine)
         self._finished: list[Admission] = []
         self._storing: dict[str, Admission] = {}
 
@@ -191,19 +203,22 @@ class KeyEngineMPConnector(PlannedConnector):
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         tokens = self._planner.match(request, num_computed_tokens)
-        if self._named[0] is not (engine := self.adapter.engine):
-            self._named = engine, _models_of(engine)
+        engine = self.adapter.engine
+        if engine is not self._engine:
+            self._engine = engine
+            self._models = _models_of(engine)
         return tokens, tokens != 0
 
     def build_connector_meta(self, scheduler_output: Any) -> _Metadata:
         step = self._planner.step(scheduler_output)
-        finished, self._finished = self._finished, []
+        finished = self._finished
+        self._finished = []
         held = {done.request_id: done.sessions for done in finished if done.has_stored}
         for admission in [*step.preempted, *(done for done in finished if not done.has_stored)]:
             self._end_sessions(admission)
         closed = [session for done in (*step.preempted, *finished) for session in done.sessions]
         has_preempted = bool(getattr(scheduler_output, "preempted_req_ids", None))
-        return _Metadata(step.loads, step.stores, self._named[1], closed, held, has_preempted)
+        return _Metadata(step.loads, step.stores, self._models, closed, held, has_preempted)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         admission = self._planner.finish(request)
@@ -241,8 +256,10 @@ class KeyEngineMPConnector(PlannedConnector):
             from lmcache.integration.vllm.kv_cache_groups import create_engine_group_infos_from_vllm
             from lmcache.integration.vllm.utils import vllm_layout_hints
 
-            lane, self._first = self._first or self._connect(), None
-            lane.model_name, hints = model, vllm_layout_hints(self._vllm_config)
+            lane = self._first or self._connect()
+            self._first = None
+            lane.model_name = model
+            hints = vllm_layout_hints(self._vllm_config)
             groups = create_engine_group_infos_from_vllm(None, self._kv_caches, hints)
             lane.register_kv_caches(self._kv_caches, groups, hints)
             self._lanes[model] = lane
@@ -288,11 +305,10 @@ class KeyEngineMPConnector(PlannedConnector):
     def _prepare(self, transfer: Transfer) -> tuple[Any, tuple[Any, ...]]:
         from lmcache.integration.vllm.vllm_multi_process_adapter import LoadStoreOp
 
-        address, inside = (
-            _address(transfer.keys, self._chunk_size),
-            transfer.start % self._chunk_size,
-        )
-        start, lane = transfer.start - inside, self._lane(address.model)
+        address = _address(transfer.keys, self._chunk_size)
+        inside = transfer.start % self._chunk_size
+        start = transfer.start - inside
+        lane = self._lane(address.model)
         blocks = [transfer.blocks[start // self._block_size :]]
         operation = LoadStoreOp(address.tokens, blocks, start, transfer.end, inside)
         event = lane.create_recorded_event()
@@ -303,7 +319,7 @@ class KeyEngineMPConnector(PlannedConnector):
         for model, lane in list(self._lanes.items()):
             stored, retrieved = lane.get_finished(self._closing.pop(model, set()))
             self._failed_blocks |= lane.get_block_ids_with_load_errors()
-            loaded |= {session.rpartition("/")[0] for session in retrieved or ()}
+            loaded |= {request_of_session(session) for session in retrieved or ()}
             for session in stored or ():
                 self._writers.pop(session, None)
             is_idle = not lane.retrieve_futures and model not in self._writers.values()
@@ -323,4 +339,5 @@ class KeyEngineMPConnector(PlannedConnector):
             lane.shutdown()
         if self._first is not None:
             self._first.shutdown()
-        self._first, self._lanes = None, {}
+        self._first = None
+        self._lanes = {}

@@ -7,14 +7,13 @@ its own, and each admission new ones, since LMCache files locks and hashes under
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 from keyengine.adapters.vllm import RequestKeys, VLLMAdapter
+from keyengine.adapters.vllm.interface import VLLMRequest
 from keyengine.adapters.vllm.requests import lmcache_options
-from keyengine.key import Keys
-from keyengine.schema.legacy import LegacyKeys
+from keyengine.key import KeyChain
 
-AnyKeys: TypeAlias = Keys | LegacyKeys
 _NULL_BLOCK = 0
 
 
@@ -23,7 +22,7 @@ class Transfer(NamedTuple):
 
     request_id: str
     session: str
-    keys: AnyKeys
+    keys: KeyChain
     start: int
     end: int
     blocks: list[int]
@@ -31,10 +30,10 @@ class Transfer(NamedTuple):
 
 
 class Lookups(Protocol):
-    def poll(self, session: str, keys: AnyKeys, options: dict[str, Any]) -> int | None:
+    def poll(self, session: str, keys: KeyChain, options: dict[str, Any]) -> int | None:
         """Start a lookup or go on with it. The tokens that it found and locked, once known."""
 
-    def settle(self, session: str, keys: AnyKeys, unlock: int | None, loads: bool) -> None:
+    def settle(self, session: str, keys: KeyChain, unlock: int | None, loads: bool) -> None:
         """End a lookup, and unlock its first `unlock` tokens: None if it gave no answer yet."""
 
 
@@ -56,7 +55,7 @@ class Admission:
 
     request_id: str
     preemptions: int
-    reads: tuple[AnyKeys, ...] = ()
+    reads: tuple[KeyChain, ...] = ()
     hits: dict[int, int] = field(default_factory=dict)  # by schema, like `stored`
     stored: dict[int, int] = field(default_factory=dict)
     blocks: list[int] = field(default_factory=list)
@@ -68,13 +67,23 @@ class Admission:
     sessions: set[str] = field(default_factory=set)
     nonce: str = field(default_factory=lambda: secrets.token_hex(8))
 
-    def session(self, keys: AnyKeys) -> str:
+    def session(self, keys: KeyChain) -> str:
         name = f"{self.request_id}/{self.nonce}.{keys.schema}"
         self.sessions.add(name)
         return name
 
-    def best(self) -> AnyKeys:
+    def best(self) -> KeyChain:
         return max(self.reads, key=lambda keys: self.hits[keys.schema])
+
+
+def request_of_session(session: str) -> str:
+    request_id, _, _ = session.rpartition("/")
+    return request_id
+
+
+class _Tracked(NamedTuple):
+    request: VLLMRequest
+    keys: RequestKeys
 
 
 class Step(NamedTuple):
@@ -88,14 +97,16 @@ class Planner:
         self, adapter: VLLMAdapter, lookups: Lookups, policy: Policy, block_size: int
     ) -> None:
         self.adapter = adapter
-        self._lookups, self._policy, self._block_size = lookups, policy, block_size
+        self._lookups = lookups
+        self._policy = policy
+        self._block_size = block_size
         self._config = adapter.engine.config
-        self._requests: dict[str, tuple[Any, RequestKeys]] = {}
+        self._requests: dict[str, _Tracked] = {}
         self._admissions: dict[str, Admission] = {}
         self._loads: list[Transfer] = []
         self._preempted: list[Admission] = []
 
-    def match(self, request: Any, local_tokens: int) -> int | None:
+    def match(self, request: VLLMRequest, local_tokens: int) -> int | None:
         """How many tokens past vLLM's own hit can be loaded. None while a lookup is under way."""
         admission = self._admit(request, local_tokens)
         options = lmcache_options(request)
@@ -108,7 +119,8 @@ class Planner:
             return None
         if not admission.reads or getattr(request, "skip_reading_prefix_cache", False):
             return 0
-        policy, hit = self._policy, max(admission.hits.values())
+        policy = self._policy
+        hit = max(admission.hits.values())
         if policy.skips_last:
             hit = min(hit, self._floor(request.num_tokens - policy.skips_last))
         if policy.most_load and hit - local_tokens > policy.most_load:
@@ -117,20 +129,23 @@ class Planner:
         gain = min(hit, request.num_tokens - 1) - local_tokens
         return gain if gain >= max(policy.least_load, 1) else 0
 
-    def allocated(self, request: Any, blocks: list[int], external_tokens: int) -> None:
+    def allocated(self, request: VLLMRequest, blocks: list[int], external_tokens: int) -> None:
         admission = self._admissions.get(request.request_id)
         if admission is None or admission.is_allocated:
             return
-        admission.is_allocated, admission.blocks = True, list(blocks)
+        admission.is_allocated = True
+        admission.blocks = list(blocks)
         admission.stored = dict(admission.hits)
         if not external_tokens:
             self._settle(admission)
             return
-        keys, start = admission.best(), admission.local_tokens
+        keys = admission.best()
+        start = admission.local_tokens
         end = next(end for _, end in keys.spans if end >= start + external_tokens)
-        self._loads.append(self._transfer(request, admission, keys, start, end))
+        load = self._transfer(request, admission, keys, start, end)
+        self._loads.append(load)
         admission.has_loaded = True
-        self._settle(admission, self._loads[-1])
+        self._settle(admission, load)
 
     def step(self, output: Any) -> Step:
         """What the workers do around the forward pass that `output` describes."""
@@ -138,23 +153,24 @@ class Planner:
         for request_id, computed in self._follow_blocks(output):
             stores += self._stores(request_id, computed + output.num_scheduled_tokens[request_id])
         step = Step(self._loads, stores, self._preempted)
-        self._loads, self._preempted = [], []
+        self._loads = []
+        self._preempted = []
         return step
 
-    def finish(self, request: Any) -> Admission | None:
-        _, keys = self._requests.pop(request.request_id, (None, None))
-        if keys is not None:
-            keys.finish()
+    def finish(self, request: VLLMRequest) -> Admission | None:
+        tracked = self._requests.pop(request.request_id, None)
+        if tracked is not None:
+            tracked.keys.finish()
         admission = self._admissions.pop(request.request_id, None)
         if admission is not None and not admission.is_allocated:
             self._settle(admission)
         return admission
 
-    def _admit(self, request: Any, local_tokens: int) -> Admission:
+    def _admit(self, request: VLLMRequest, local_tokens: int) -> Admission:
         request_id = request.request_id
         if request_id not in self._requests:
-            self._requests[request_id] = request, self.adapter.track(request)
-        reads = self._requests[request_id][1].start(local_tokens).reads
+            self._requests[request_id] = _Tracked(request, self.adapter.track(request))
+        reads = self._requests[request_id].keys.start(local_tokens).reads
         reads = tuple(keys for keys in reads if len(keys))
         admission = self._admissions.get(request_id)
         if admission is not None:
@@ -162,7 +178,7 @@ class Planner:
                 # vLLM asks again because the load failed. Another hit would fail the same way.
                 reads = ()
             elif not admission.is_allocated:
-                if not admission.reads or _scopes(reads) == _scopes(admission.reads):
+                if not admission.reads or _first_keys(reads) == _first_keys(admission.reads):
                     admission.local_tokens = local_tokens
                     return admission
                 self._settle(admission)  # the weights changed while the request waited
@@ -174,7 +190,8 @@ class Planner:
     def _settle(self, admission: Admission, load: Transfer | None = None) -> None:
         """A load unlocks the chunks that it reads. All others are unlocked here."""
         for keys in admission.reads:
-            hit, is_loaded = admission.hits.get(keys.schema), load is not None and load.keys is keys
+            hit = admission.hits.get(keys.schema)
+            is_loaded = load is not None and load.keys is keys
             unlock = self._floor(admission.local_tokens) if is_loaded else hit
             self._lookups.settle(admission.session(keys), keys, unlock, is_loaded)
         admission.reads = ()
@@ -197,8 +214,10 @@ class Planner:
                 yield request_id, computed
 
     def _stores(self, request_id: str, computed: int) -> list[Transfer]:
-        (request, keys), admission = self._requests[request_id], self._admissions[request_id]
-        policy, prompt = self._policy, request.num_prompt_tokens
+        (request, keys) = self._requests[request_id]
+        admission = self._admissions[request_id]
+        policy = self._policy
+        prompt = request.num_prompt_tokens
         # Draft KV is final only once the tokens that it looks ahead to are computed.
         ready = min(computed, request.num_tokens) - self._config.lookahead
         if not policy.stores_decode:
@@ -207,8 +226,10 @@ class Planner:
             ready = self._floor(ready)
         if ready <= admission.offered or not policy.stores:
             return []
-        admission.offered, options = ready, lmcache_options(request)
-        limit, most = policy.priority_limit, options.get("lmcache.max_offload_tokens")
+        admission.offered = ready
+        options = lmcache_options(request)
+        limit = policy.priority_limit
+        most = options.get("lmcache.max_offload_tokens")
         if options.get("lmcache.skip_save") or (limit is not None and request.priority > limit):
             return []
         if isinstance(most, int) and most < ready:
@@ -219,21 +240,24 @@ class Planner:
             end = max((end for _, end in chain.spans if end <= ready), default=0)
             if end > stored:
                 stores.append(self._transfer(request, admission, chain, self._floor(stored), end))
-                admission.stored[chain.schema], admission.has_stored = end, True
+                admission.stored[chain.schema] = end
+                admission.has_stored = True
         return stores
 
     def _transfer(
-        self, request: Any, admission: Admission, keys: AnyKeys, start: int, end: int
+        self, request: VLLMRequest, admission: Admission, keys: KeyChain, start: int, end: int
     ) -> Transfer:
         count = -(-end // self._block_size)
         # vLLM may take less of a hit than a whole chunk; the rest of that chunk goes nowhere.
         blocks = admission.blocks[:count] + [_NULL_BLOCK] * (count - len(admission.blocks))
-        session, options = admission.session(keys), lmcache_options(request)
+        session = admission.session(keys)
+        options = lmcache_options(request)
         return Transfer(request.request_id, session, keys, start, end, blocks, options)
 
     def _floor(self, tokens: int) -> int:
         return max(tokens - tokens % self._config.chunk_size, 0)
 
 
-def _scopes(chains: tuple[AnyKeys, ...]) -> list[object]:
-    return [(keys.scope, keys[0]) for keys in chains]
+def _first_keys(chains: tuple[KeyChain, ...]) -> list[list[str]]:
+    """Other weights change every key of a chain, and so the first."""
+    return [chain.prefix(1).texts() for chain in chains]

@@ -7,44 +7,28 @@ So the keys ride on the token list itself. Only the lookup socket has no tokens;
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 from lmcache.inprocess.v1.token_database import TokenDatabase
 from lmcache.utils import CacheEngineKey
 
-from keyengine.dtypes import canonical_dtype
+from keyengine._util.dtypes import canonical_dtype
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError, IdentityError, RequestError
-from keyengine.key import Keys
+from keyengine.key import KeyChain
 from keyengine.request import TAG_PREFIX, Request
-from keyengine.schema.legacy import LegacyKeys
-from keyengine.schema.targets import model_name
+from keyengine.targets.lmcache_inprocess import InProcessAddress, address_of
 
 _LOOKUP_FIELD = "keyengine.chain"
 
 
-class Chain(NamedTuple):
-    """A request's keys in LMCache's terms, less the rank and dtype that each worker adds."""
+# Released pickles of `KeyedTokens` know it by this name.
+Chain = InProcessAddress
 
-    model: str
-    hashes: list[Any]
-    spans: list[tuple[int, int]]
-    tags: dict[str, str]
 
-    @classmethod
-    def of(cls, keys: Keys | LegacyKeys) -> Self:
-        if isinstance(keys, Keys):
-            hashes = [int.from_bytes(key.digest) for key in keys]
-            return cls(model_name(keys.scope, mp=False), hashes, keys.spans, {})
-        if keys.scope.is_mp:
-            raise ConfigError("these legacy keys are an MP server's; set legacy.path = 'inprocess'")
-        pairs = [tag.partition("%") for tag in keys.scope.suffix.split("@")[1:]]
-        tags = {TAG_PREFIX + name: value for name, _, value in pairs}
-        return cls(keys.scope.model, keys.hashes, keys.spans, tags)
-
-    def for_lookup_socket(self) -> dict[str, str]:
-        """As `request_configs`. The socket's own hash field holds only 64 bits."""
-        return {_LOOKUP_FIELD: json.dumps(self)}
+def for_lookup_socket(address: InProcessAddress) -> dict[str, str]:
+    """As `request_configs`. The socket's own hash field holds only 64 bits."""
+    return {_LOOKUP_FIELD: json.dumps(address)}
 
 
 class KeyedTokens(list[int]):
@@ -53,9 +37,9 @@ class KeyedTokens(list[int]):
     A slice from the start keeps the keys of the chunks that it holds in full.
     """
 
-    def __init__(self, tokens: Iterable[int], keys: Keys | LegacyKeys | Chain) -> None:
+    def __init__(self, tokens: Iterable[int], keys: KeyChain | InProcessAddress) -> None:
         super().__init__(tokens)
-        self.chain = keys if isinstance(keys, Chain) else Chain.of(keys)
+        self.chain = keys if isinstance(keys, InProcessAddress) else address_of(keys)
 
     def __getitem__(self, index: Any) -> Any:
         part = super().__getitem__(index)
@@ -73,7 +57,9 @@ class ChainDatabase(TokenDatabase):
 
     def __init__(self, config: Any, metadata: Any) -> None:
         # The base constructor is not run: it would reseed vLLM's own block hashes.
-        self.config, self.metadata, self.chunk_size = config, metadata, config.chunk_size
+        self.config = config
+        self.metadata = metadata
+        self.chunk_size = config.chunk_size
         self.save_only_first_rank = shares_one_copy(config, metadata)
 
     def process_tokens(
@@ -87,11 +73,14 @@ class ChainDatabase(TokenDatabase):
     ) -> Iterator[tuple[int, int, Any]]:
         options = dict(request_configs or {})
         if isinstance(tokens, KeyedTokens):
-            chain, count = tokens.chain, len(tokens)
+            chain = tokens.chain
+            count = len(tokens)
         elif tokens is None and _LOOKUP_FIELD in options:
-            chain, count = Chain(*json.loads(options.pop(_LOOKUP_FIELD))), sum(offsets or ())
+            chain = InProcessAddress(*json.loads(options.pop(_LOOKUP_FIELD)))
+            count = sum(offsets or ())
         else:
-            chain, count = self._key_plain_tokens(tokens, options), len(tokens)
+            chain = self._key_plain_tokens(tokens, options)
+            count = len(tokens)
         hidden = 0 if mask is None else int(mask.numel() - mask.sum())
         if hidden % self.chunk_size:
             raise RequestError(
@@ -109,7 +98,7 @@ class ChainDatabase(TokenDatabase):
                     key = CacheEngineKey(chain.model, *ranks, key, metadata.kv_dtype, options)
                 yield start, end, key
 
-    def _key_plain_tokens(self, tokens: Any, request_configs: dict[str, Any]) -> Chain:
+    def _key_plain_tokens(self, tokens: Any, request_configs: dict[str, Any]) -> InProcessAddress:
         raise IdentityError(
             "LMCache was given hashes or tokens without their identity; pass KeyedTokens",
             reason="unkeyed_tokens",
@@ -126,7 +115,8 @@ class KeyEngineTokenDatabase(ChainDatabase):
     def __init__(self, engine: KeyEngine, config: Any, metadata: Any) -> None:
         refuse_blending(config)
         super().__init__(config, metadata)
-        self._engine, ours = engine, engine.config
+        self._engine = engine
+        ours = engine.config
         needed = settings_of(config, metadata) | {"separator": None}
         needed["kv_dtype"] = canonical_dtype(str(metadata.kv_dtype))
         for name, value in needed.items():
@@ -136,11 +126,11 @@ class KeyEngineTokenDatabase(ChainDatabase):
                     f"engine needs {value!r}; change one of them"
                 )
 
-    def _key_plain_tokens(self, tokens: Any, request_configs: dict[str, Any]) -> Chain:
+    def _key_plain_tokens(self, tokens: Any, request_configs: dict[str, Any]) -> InProcessAddress:
         if tokens is None:
             return super()._key_plain_tokens(tokens, request_configs)
         plan = self._engine.plan(Request(tokens, request_configs=request_configs))
-        return Chain.of(plan.writes[0]) if plan.writes else Chain("", [], [], {})
+        return address_of(plan.writes[0]) if plan.writes else InProcessAddress("", [], [], {})
 
 
 def settings_of(config: Any, metadata: Any) -> dict[str, Any]:

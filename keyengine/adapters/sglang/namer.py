@@ -1,14 +1,17 @@
 """Gives each request's pages their keys, for as long as it is sure which weights made them."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from keyengine.adapters.bypass import Bypasses
+from keyengine.adapters.common.bypass import Bypasses
+from keyengine.adapters.common.lora_watch import LoRAWatch, SlotState
+from keyengine.adapters.common.weights_watch import WeightsState, WeightsWatch, with_weight_version
 from keyengine.adapters.sglang.reqs import UNKEYED, to_request
 from keyengine.adapters.sglang.storage import PageNames
 from keyengine.engine import KeyEngine
 from keyengine.errors import IdentityError, KeyEngineError
-from keyengine.identity import LoRA
+from keyengine.request.identity import LoRA
 from keyengine.tracker import Tracker
 
 # Put before the extra_key of a request whose KV SGLang's own tree would take for another's.
@@ -18,7 +21,7 @@ _LORA_ID_LENGTH = 32
 
 
 @dataclass
-class _Progress:
+class _NotedPages:
     epoch: int
     prompt_length: int
     tracker: Tracker | None = None  # None for a request that bypasses storage
@@ -28,29 +31,33 @@ class _Progress:
     def continues(self, req: Any, epoch: int) -> bool:
         """An abort replaces the prompt, and a stop can cut the output back."""
         tracked = 0 if self.tracker is None else self.tracker.token_count
-        is_same = (epoch, len(req.origin_input_ids)) == (self.epoch, self.prompt_length)
+        is_same = epoch == self.epoch and len(req.origin_input_ids) == self.prompt_length
         return is_same and tracked <= self.prompt_length + len(req.output_ids)
 
 
 class Namer:
     """It runs on the scheduler's thread."""
 
-    def __init__(self, engine: KeyEngine, adapters: dict[str, LoRA | None], capacity: int) -> None:
-        self.engine, self.bypasses, self.pages = engine, Bypasses(), PageNames(capacity)
-        self._adapters = adapters
-        self._version = _weight_version()
-        self._used_versions = {self._version}
-        self._retired_versions: set[str | None] = set()
-        self._holds_old_kv = False
+    def __init__(self, engine: KeyEngine, loras: LoRAWatch, capacity: int) -> None:
+        self.bypasses = Bypasses()
+        self.pages = PageNames(capacity)
+        self._loras = loras
+        # An update that states no weight_version leaves the old one in place.
+        self._weights = WeightsWatch(
+            _weight_version(), partial(with_weight_version, engine), retires_versions=True
+        )
         self._epoch = 0
 
+    @property
+    def engine(self) -> KeyEngine:
+        return self._weights.engine
+
     def before_weight_update(self) -> None:
-        self._retired_versions |= self._used_versions
-        self._holds_old_kv = True
+        self._weights.begin_update()
         self._forget()
 
     def after_flush(self) -> None:
-        self._holds_old_kv = False
+        self._weights.end_update()
         self._forget()
 
     def _forget(self) -> None:
@@ -59,66 +66,66 @@ class Namer:
 
     def note(self, req: Any) -> None:
         """Note the keys of all full pages that `req` has by now. It never raises a refusal."""
-        earlier = progress = getattr(req, "_keyengine", None)
-        if progress is None or not progress.continues(req, self._epoch):
-            progress = req._keyengine = _Progress(self._epoch, len(req.origin_input_ids))
-        elif progress.tracker is None:
+        earlier = noted = getattr(req, "_keyengine", None)
+        if noted is None or not noted.continues(req, self._epoch):
+            noted = req._keyengine = _NotedPages(self._epoch, len(req.origin_input_ids))
+        elif noted.tracker is None:
             return
         try:
-            if progress.tracker is None:
-                progress.tracker = self._admit(req)
-            self._advance(req, progress, progress.tracker)
+            if noted.tracker is None:
+                noted.tracker = self._admit(req)
+            self._advance(req, noted, noted.tracker)
         except KeyEngineError as error:
             self.bypasses.record(error)
-            progress.tracker = None
-        if earlier is None and _is_confusable(req, self._adapters):
+            noted.tracker = None
+        if earlier is None and _is_confusable(req, self._loras):
             req.extra_key = _APART + (req.extra_key or "")
 
     def _admit(self, req: Any) -> Tracker:
-        if _is_confusable(req, self._adapters):
+        if _is_confusable(req, self._loras):
             raise IdentityError(
                 "SGLang's own hash would take this request's pages for another's, through its "
-                "embeddings, its attention mask, or an extra_key that ends in an adapter's id",
+                "embeddings, its attention mask, or an extra_key that ends in a LoRA's id",
                 reason="ambiguous_in_sglang",
             )
-        version = _weight_version()
-        if self._holds_old_kv or version in self._retired_versions:
+        self._weights.name(_weight_version())
+        if self._weights.state is not WeightsState.NAMED:
             raise IdentityError(
                 "the weights were updated; flush the cache, and give them a weight_version that "
                 "was never used",
                 reason="weights_updated",
             )
-        if version != self._version:
-            self.engine = self.engine.derive(namespace={"weight_version": version})
-            self._version = version
-        self._used_versions.add(version)
-        known = self._adapters.get(req.lora_id)
-        return self.engine.track(to_request(req, adapters={req.lora_id: known} if known else {}))
+        digest = self._loras.digest(req.lora_id)
+        known = {} if digest is None else {req.lora_id: LoRA(digest=digest)}
+        return self.engine.track(to_request(req, adapters=known))
 
-    def _advance(self, req: Any, progress: _Progress, tracker: Tracker) -> None:
+    def _advance(self, req: Any, noted: _NotedPages, tracker: Tracker) -> None:
         from sglang.srt.mem_cache.radix_cache import RadixKey
         from sglang.srt.mem_cache.utils import get_storage_hash_str
 
-        tracker.extend(req.output_ids[tracker.token_count - progress.prompt_length :])
-        keys, config = tracker.keys, self.engine.config
+        tracker.extend(req.output_ids[tracker.token_count - noted.prompt_length :])
+        keys = tracker.keys
+        config = self.engine.config
         # A waiting request is matched in every round of scheduling.
-        if len(keys) == progress.page_count and all(page in self.pages for page in progress.ends):
+        if len(keys) == noted.page_count and all(page in self.pages for page in noted.ends):
             return
         tokens = req.origin_input_ids + req.output_ids
         radix_key = RadixKey.from_req(req, tokens, is_bigram=bool(config.lookahead))
         full_pages = radix_key[: len(keys) * config.chunk_size]
         pages = get_storage_hash_str(full_pages, page_size=config.chunk_size)
         self.pages.note(zip(pages, keys, strict=True))
-        progress.page_count, progress.ends = len(keys), (pages[0], pages[-1])
+        noted.page_count = len(keys)
+        noted.ends = (pages[0], pages[-1])
 
 
-def _is_confusable(req: Any, adapters: dict[str, LoRA | None]) -> bool:
+def _is_confusable(req: Any, loras: LoRAWatch) -> bool:
     """Whether SGLang's hash leaves out something that decides the request's KV."""
     extra_key = req.extra_key or ""
+    ends_in_lora_id = loras.state(extra_key[-_LORA_ID_LENGTH:]) is not SlotState.UNSEEN
     return (
         any(getattr(req, name, None) is not None for name in _OUTSIDE_THE_HASH)
         or extra_key.startswith(_APART)
-        or (req.lora_id is None and extra_key[-_LORA_ID_LENGTH:] in adapters)
+        or (req.lora_id is None and ends_in_lora_id)
     )
 
 

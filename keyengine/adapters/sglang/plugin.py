@@ -8,12 +8,11 @@ from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
+from keyengine.adapters.common.lora_watch import LoRAWatch
 from keyengine.adapters.sglang.namer import Namer
 from keyengine.adapters.sglang.settings import to_config
-from keyengine.content import adapter_digest
 from keyengine.engine import KeyEngine
-from keyengine.errors import ConfigError, RequestError
-from keyengine.identity import LoRA
+from keyengine.errors import ConfigError
 
 BACKEND = "keyengine"
 CONFIG_VARIABLE = "KEYENGINE_CONFIG"
@@ -21,7 +20,7 @@ _RELEASE = "1.0."
 # Room for the pages of requests that still wait, beside twice those that the device holds.
 _WAITING_PAGES = 65_536
 
-_ADAPTER_LOADER = "sglang.srt.lora.lora_manager.LoRAManager.load_lora_weights"
+_LORA_LOADER = "sglang.srt.lora.lora_manager.LoRAManager.load_lora_weights"
 _UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 _WEIGHT_UPDATES = [
     f"{_UPDATER}.{method}"
@@ -32,8 +31,8 @@ _WEIGHT_UPDATES = [
 ]
 
 _logger = logging.getLogger("keyengine")
-# Adapters that are given at launch load before the cache exists. None stands for unknown content.
-_adapters: dict[str, LoRA | None] = {}
+# LoRAs that are given at launch load before the cache exists.
+_loras = LoRAWatch()
 _namers: weakref.WeakSet[Namer] = weakref.WeakSet()
 
 
@@ -45,8 +44,8 @@ def register() -> None:
     if registry.get_radix_cache_factory(BACKEND) is not None:
         return
     registry.register_radix_cache_backend(BACKEND, _create_cache)
-    HookRegistry.register(_ADAPTER_LOADER, _load_adapter, HookType.AROUND)
-    HookRegistry.register(f"{_ADAPTER_LOADER}_from_tensors", _note_tensors, HookType.BEFORE)
+    HookRegistry.register(_LORA_LOADER, _load_lora, HookType.AROUND)
+    HookRegistry.register(f"{_LORA_LOADER}_from_tensors", _note_tensors, HookType.BEFORE)
     for target in _WEIGHT_UPDATES:
         HookRegistry.register(target, _before_weight_update, HookType.BEFORE)
 
@@ -61,7 +60,7 @@ def _create_cache(context: Any) -> Any:
     settings = os.environ.get(CONFIG_VARIABLE) or None
     engine = KeyEngine(to_config(context.model_config, params, settings))
     device_pages = params.token_to_kv_pool_allocator.size // params.page_size
-    namer = Namer(engine, _adapters, capacity=2 * device_pages + _WAITING_PAGES)
+    namer = Namer(engine, _loras, capacity=2 * device_pages + _WAITING_PAGES)
     cache = create_unified_radix_cache(context, cache_class=KeyedRadixCache)
     cache.name_pages_with(namer)
     _namers.add(namer)
@@ -72,7 +71,8 @@ def _create_cache(context: Any) -> Any:
 def _check_server(context: Any) -> None:
     from sglang.srt.runtime_context import get_memory
 
-    version, memory = metadata.version("sglang"), get_memory()
+    version = metadata.version("sglang")
+    memory = get_memory()
     if not version.startswith(_RELEASE):
         raise ConfigError(f"SGLang is at {version}, and keyengine's plugin is for {_RELEASE}x")
     problems = {
@@ -87,7 +87,7 @@ def _check_server(context: Any) -> None:
         if found:
             raise ConfigError(f"keyengine names the pages of HiCache's storage backends; {fix}")
     # SGLang only logs a hook that it could not apply.
-    for target in (_ADAPTER_LOADER, *_WEIGHT_UPDATES):
+    for target in (_LORA_LOADER, *_WEIGHT_UPDATES):
         if not hasattr(pkgutil.resolve_name(target), "__wrapped__"):
             raise ConfigError(
                 f"the hook on {target} is not in place, so new weights would go unnoticed; let "
@@ -95,31 +95,17 @@ def _check_server(context: Any) -> None:
             )
 
 
-def _load_adapter(load: Callable[..., Any], manager: Any, lora_ref: Any) -> Any:
+def _load_lora(load: Callable[..., Any], manager: Any, lora_ref: Any) -> Any:
     from sglang.srt.runtime_context import get_memory
 
     if get_memory().radix_cache_backend != BACKEND:
         return load(manager, lora_ref)
-    before = _digest(lora_ref.lora_path)
-    result = load(manager, lora_ref)
-    is_sure = before is not None and before == _digest(lora_ref.lora_path)
-    adapter = LoRA(digest=before) if is_sure else None
-    # SGLang's tree may still hold what other weights computed under the same id.
-    if _adapters.setdefault(lora_ref.lora_id, adapter) != adapter:
-        _adapters[lora_ref.lora_id] = None
-    return result
-
-
-def _digest(folder: str) -> str | None:
-    try:
-        return adapter_digest(folder)
-    except RequestError as error:
-        _logger.warning("requests for an adapter will bypass storage: %s", error)
-        return None
+    with _loras.loading(lora_ref.lora_id, lora_ref.lora_path):
+        return load(manager, lora_ref)
 
 
 def _note_tensors(manager: Any, lora_ref: Any, *arguments: Any, **options: Any) -> None:
-    _adapters[lora_ref.lora_id] = None
+    _loras.distrust(lora_ref.lora_id)
 
 
 def _before_weight_update(*arguments: Any, **options: Any) -> None:

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from keyengine.adapters.sdk import media_from_runs
+from keyengine.adapters.common.media import media_from_runs
 from keyengine.errors import IdentityError, RequestError, quote
-from keyengine.identity import LoRA, Media, PromptEmbeds
-from keyengine.limits import MAX_TOKEN_ID
 from keyengine.request import Request
+from keyengine.request.identity import LoRA, Media, PromptEmbeds
+from keyengine.request.limits import MAX_TOKEN_ID
 
 EXTRA_KEY_TAG = "sglang.extra_key"
 _FIRST_PAD_VALUE = 1_000_000
@@ -19,7 +19,7 @@ UNKEYED = ("token_type_ids", "multi_item_delimiter_indices", "decision_layout", 
 def to_request(engine_request: Any, *, adapters: Mapping[str, LoRA] | None = None) -> Request:
     """The request for a `Req`: its prompt and the output so far.
 
-    `adapters` gives the adapter behind each `lora_id`. Without it the id serves as a name.
+    `adapters` gives the LoRA behind each `lora_id`. Without it the id serves as a name.
     """
     req = engine_request
     if not hasattr(req, "origin_input_ids") or not hasattr(req, "_user_cache_salt"):
@@ -39,14 +39,14 @@ def to_request(engine_request: Any, *, adapters: Mapping[str, LoRA] | None = Non
     return Request(
         tokens + list(req.output_ids),
         mm=media,
-        lora=_adapter(req.lora_id, adapters),
+        lora=_lora(req.lora_id, adapters),
         cache_salt=req._user_cache_salt,
         prompt_embeds=_embeddings(req, len(tokens)),
         tags={EXTRA_KEY_TAG: extra_key} if extra_key else None,
     )
 
 
-def _adapter(lora_id: str | None, adapters: Mapping[str, LoRA] | None) -> LoRA | None:
+def _lora(lora_id: str | None, adapters: Mapping[str, LoRA] | None) -> LoRA | None:
     if lora_id is None:
         return None
     if adapters is None:

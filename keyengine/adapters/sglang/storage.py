@@ -50,7 +50,8 @@ class KeyedStorage:
     """Stands in for a `HiCacheStorage`, in each call by which the cache controller names a page."""
 
     def __init__(self, backend: Any, pages: PageNames) -> None:
-        self._backend, self._names = backend, pages.names
+        self._backend = backend
+        self._names = pages.names
 
     def __getattr__(self, name: str) -> Any:
         # A call that a later SGLang adds must not reach the backend with SGLang's own hashes.

@@ -5,28 +5,19 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from keyengine.adapters.bypass import Bypasses
-from keyengine.adapters.transformers import chunks, model_config, support, tiles, weights
+from keyengine.adapters.common.bypass import Bypasses
+from keyengine.adapters.common.weights_watch import WeightsWatch
+from keyengine.adapters.transformers import chunks, support, tiles, weights
 from keyengine.adapters.transformers.inputs import IDENTITY, MODEL_INPUTS, present, read_inputs
-from keyengine.adapters.transformers.lora import LoadedAdapters
+from keyengine.adapters.transformers.lora import LoadedLoRAs
+from keyengine.adapters.transformers.settings import model_stamp, to_config
 from keyengine.config import ConfigSource, read_settings
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError, KeyEngineError, RequestError, StoreError, quote
+from keyengine.key import end_of
 from keyengine.producers.base import Producer
 from keyengine.stores.base import Store
 from keyengine.tracker import Tracker
-
-# One process writes all layers of chained chunks, under their own names.
-_FIXED = {
-    "phase": "native",
-    "target": "native",
-    "separator": None,
-    "lookahead": 0,
-    "layers": None,
-    "world_size": 1,
-    "kv_groups": 1,
-}
-_NOT_OF_THE_KV = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")
 
 
 class Generation(NamedTuple):
@@ -51,24 +42,27 @@ class PrefixCache:
     ) -> None:
         if not isinstance(store, Store):
             raise ConfigError(f"the store is {quote(store)}; pass open_store(url)")
-        self._model, self._store, self._plugins = model, store, plugins
+        self._model = model
+        self._store = store
+        self._plugins = plugins
         self._base = weights.unwrapped(model)
         support.check_model(self._base)
         self._stated = {} if settings is None else read_settings(settings)
-        self._adapters, self._bypasses = LoadedAdapters(), Bypasses()
+        self._loras = LoadedLoRAs()
+        self._bypasses = Bypasses()
         # transformers renamed this argument during 5.x.
         is_renamed = "cache" in inspect.signature(self._base.forward).parameters
         self._cache_argument = "cache" if is_renamed else "past_key_values"
-        self._stamp: list[object] | None = None
         try:
-            self._follow_weights()
+            self._first_stamp = model_stamp(self._base)
+            self._weights = WeightsWatch(self._first_stamp, self._engine_for)
         except RequestError as error:
             raise ConfigError(f"the model's weights cannot be read: {error}") from None
 
     @property
     def engine(self) -> KeyEngine:
         """The engine for the weights as the last call found them."""
-        return self._engine
+        return self._weights.engine
 
     @property
     def bypasses(self) -> dict[str, int]:
@@ -85,15 +79,15 @@ class PrefixCache:
         tensors = present({name: arguments.pop(name, None) for name in MODEL_INPUTS})
         try:
             support.check_call(self._model, tensors, arguments)
-            request, found = read_inputs(tensors | identity, self._model, self._adapters)
-            self._follow_weights()
-            tracker = self._engine.track(request)
+            request, found = read_inputs(tensors | identity, self._model, self._loras)
+            self._weights.follow(model_stamp(self._base))
+            tracker = self.engine.track(request)
         except KeyEngineError as error:
             self._bypasses.record(error)
             return Generation(self._model.generate(**tensors, **arguments), bypass=error.reason)
         spans = self._spans(tracker)
         loaded = self._load(spans)
-        cached = max((spans[name][1] for name in loaded), default=0)
+        cached = end_of([spans[name] for name in loaded])
         # The last token has to run, or there would be no logits to sample from.
         hit = tiles.resume_point(found, max(0, min(cached, tracker.token_count - 1)))
         cache = self._restore(list(loaded.values()), hit)
@@ -110,33 +104,13 @@ class PrefixCache:
         self._save(cache, {name: span for name, span in spans.items() if name not in loaded})
         return Generation(output, hit)
 
-    def _follow_weights(self) -> None:
-        base = self._base
-        tensors = dict(weights.base_weights(base))
-        settings = _settings_of(base.config)
-        stamp = [settings, *weights.stamp(tensors)]
-        if stamp == self._stamp:
-            return
-        derived: dict[str, Any] = _FIXED | {
-            "model": base.config.name_or_path or base.config.model_type,
-            "kv_dtype": str(base.dtype),
-            "placeholder_token_ids": model_config.placeholder_ids(base.config),
-            "namespace": model_config.namespace_of(base.config, transformers=settings),
-            "layout": {"engine": "transformers", "format": chunks.FORMAT},
-        }
-        # A stated revision saves the digest, but speaks only for the weights as they first were.
-        if not self._stated.get("revision"):
-            derived["revision"] = f"weights:{weights.digest(tensors)}"
-        elif self._stamp is not None:
-            derived["namespace"]["weights"] = weights.digest(tensors)
-        fixed = (*_FIXED, "kv_dtype")
-        config = model_config.merge_config(derived, self._stated, fixed=fixed)
-        self._engine = KeyEngine(config, plugins=self._plugins)
-        self._stamp = stamp
+    def _engine_for(self, stamp: list[object]) -> KeyEngine:
+        config = to_config(self._base, self._stated, has_changed=stamp is not self._first_stamp)
+        return KeyEngine(config, plugins=self._plugins)
 
     def _spans(self, tracker: Tracker) -> dict[str, tuple[int, int]]:
         keys = tracker.keys
-        return dict(zip(self._engine.stored_names(keys), keys.spans, strict=True))
+        return dict(zip(self.engine.stored_names(keys), keys.spans, strict=True))
 
     def _load(self, names: Mapping[str, object]) -> dict[str, chunks.KV]:
         """The leading chunks that the store holds whole."""
@@ -172,16 +146,3 @@ class PrefixCache:
                     self._store.put(name, chunks.encode(name, kv, start, end))
         except StoreError as error:
             self._bypasses.record(error)
-
-
-def _settings_of(config: Any) -> Any:
-    """`from_pretrained` takes overrides of any of these, and no weight shows them."""
-
-    def kept(fields: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            name: kept(value) if isinstance(value, Mapping) else value
-            for name, value in fields.items()
-            if name not in _NOT_OF_THE_KV
-        }
-
-    return kept(model_config.plain(config.to_dict()))

@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 import xxhash
 
-from keyengine import values
-from keyengine.arrays import read_array
 from keyengine.errors import StoreError
+from keyengine.request import values
+from keyengine.request.arrays import read_array
 
 FORMAT = 1  # part of the layout in each key, so another format misses
 _CHECKSUM = "checksum"

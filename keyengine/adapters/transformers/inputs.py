@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from keyengine.adapters.transformers import tiles as tiling
-from keyengine.adapters.transformers.lora import LoadedAdapters
+from keyengine.adapters.transformers.lora import LoadedLoRAs
 from keyengine.errors import IdentityError, RequestError, quote, unknown_name
 from keyengine.request import Request
 
@@ -22,11 +22,12 @@ def to_request(engine_request: Mapping[str, Any], model: Any = None) -> Request:
     them. `mm` replaces the ids that would be made from the pixels. `model` tells the image token
     and the active PEFT adapter.
     """
-    return read_inputs(engine_request, model, LoadedAdapters())[0]
+    request, _ = read_inputs(engine_request, model, LoadedLoRAs())
+    return request
 
 
 def read_inputs(
-    inputs: Mapping[str, Any], model: Any, adapters: LoadedAdapters
+    inputs: Mapping[str, Any], model: Any, loras: LoadedLoRAs
 ) -> tuple[Request, list[tiling.Tile]]:
     given = present(inputs)
     for name in given:
@@ -47,7 +48,7 @@ def read_inputs(
         if "lora" in given:
             raise RequestError("the model tells which adapter is active; leave 'lora' out")
         is_text = not given.keys() & {"pixel_values", "inputs_embeds"}
-        identity["lora"] = adapters.active(model, request.tokens if is_text else None)
+        identity["lora"] = loras.active(model, request.tokens if is_text else None)
     request = request.replace(**identity)
     if "pixel_values" in given and "mm" in given:
         _check_covered(request, tiles)
@@ -61,7 +62,8 @@ def present(inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _text_request(given: Mapping[str, Any]) -> Request:
-    ids, embeds = _only_row(given, "input_ids", 2), _only_row(given, "inputs_embeds", 3)
+    ids = _only_row(given, "input_ids", 2)
+    embeds = _only_row(given, "inputs_embeds", 3)
     if ids is None and embeds is None:
         raise RequestError("the inputs have neither input_ids nor inputs_embeds; pass one")
     if embeds is not None and "pixel_values" in given:

@@ -1,24 +1,30 @@
-"""Tells which PEFT adapter a model applies at this moment."""
+"""Tells which LoRA a model applies at this moment."""
 
 import hashlib
 import math
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from keyengine import values
+from keyengine.adapters.common.lora_watch import LoRAWatch
 from keyengine.adapters.transformers import weights
-from keyengine.content import adapter_digest
 from keyengine.errors import IdentityError, quote
-from keyengine.identity import LoRA
+from keyengine.request import values
+from keyengine.request.content import adapter_digest
+from keyengine.request.identity import LoRA
 
 
-class LoadedAdapters:
-    """Digests adapters as they are in memory, and again only when one changes."""
+class _Part(NamedTuple):
+    digest: str
+    rescaling: list[list[float]]
+
+
+class LoadedLoRAs:
+    """Digests LoRAs as they are in memory, and again only when one changes."""
 
     def __init__(self) -> None:
-        self._known: dict[str, tuple[object, str]] = {}
+        self._watch = LoRAWatch()
 
     def active(self, model: Any, tokens: Sequence[int] | None) -> LoRA | None:
         """`tokens` is None for a prompt that is more than text."""
@@ -47,29 +53,33 @@ class LoadedAdapters:
                 return None
             start = found
         parts = [
-            [self._digest(model, name, configs[name]), _rescaling(layers, name, configs[name])]
+            _Part(self._digest(model, name, configs[name]), _rescaling(layers, name, configs[name]))
             for name in names
         ]
-        if len(parts) == 1 and not parts[0][1]:
-            return LoRA(names[0], str(parts[0][0]), start)
+        first, *others = parts
+        if not others and not first.rescaling:
+            return LoRA("+".join(names), first.digest, start)
         combined = hashlib.sha256(values.encode(["keyengine/2/adapters", parts])).hexdigest()
         return LoRA("+".join(names), combined, start)
 
     def _digest(self, model: Any, name: str, config: Any) -> str:
-        """What `adapter_digest` gives for the adapter once saved, so that engines agree on it."""
         from peft import get_peft_model_state_dict
-        from safetensors.torch import save_file
 
         tensors = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
-        seen = weights.stamp(tensors), config.to_dict()
-        if name not in self._known or self._known[name][0] != seen:
-            prefix = "base_model.model." if model is weights.unwrapped(model) else ""
-            copies = {prefix + key: tensor.contiguous().clone() for key, tensor in tensors.items()}
-            with tempfile.TemporaryDirectory() as folder:
-                save_file(copies, Path(folder, "adapter_model.safetensors"), {"format": "pt"})
-                config.save_pretrained(folder)
-                self._known[name] = seen, adapter_digest(folder)
-        return self._known[name][1]
+        stamp = weights.stamp(tensors), config.to_dict()
+        return self._watch.follow_memory(name, stamp, lambda: _digest_saved(model, tensors, config))
+
+
+def _digest_saved(model: Any, tensors: Mapping[str, Any], config: Any) -> str:
+    """What `adapter_digest` gives for the LoRA once saved, so that engines agree on it."""
+    from safetensors.torch import save_file
+
+    prefix = "base_model.model." if model is weights.unwrapped(model) else ""
+    copies = {prefix + key: tensor.contiguous().clone() for key, tensor in tensors.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        save_file(copies, Path(folder, "adapter_model.safetensors"), {"format": "pt"})
+        config.save_pretrained(folder)
+        return adapter_digest(folder)
 
 
 def _active_names(layers: Sequence[Any]) -> list[str]:
@@ -92,7 +102,8 @@ def _rescaling(layers: Sequence[Any], name: str, config: Any) -> list[list[float
 
 
 def _last_occurrence(tokens: Sequence[int], invocation: Sequence[int]) -> int | None:
-    ids, wanted = list(tokens), list(invocation)
+    ids = list(tokens)
+    wanted = list(invocation)
     starts = range(len(ids) - len(wanted), -1, -1)
     return next((at for at in starts if ids[at : at + len(wanted)] == wanted), None)
 

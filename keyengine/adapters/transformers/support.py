@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from keyengine.adapters.transformers.model_config import rope_of
+from keyengine.adapters.common.hf_config import rope_of
 from keyengine.adapters.transformers.tiles import MODEL_TYPES
 from keyengine.errors import ConfigError, IdentityError, quote
 
@@ -83,7 +83,9 @@ def check_call(model: Any, inputs: Mapping[str, Any], options: Mapping[str, Any]
 
 def _would_be_masked(inputs: Mapping[str, Any], settings: Any) -> bool:
     """Given no mask, generate hides the pad tokens, unless the pad token also ends a sequence."""
-    pad, ends, ids = settings.pad_token_id, settings.eos_token_id, inputs.get("input_ids")
+    pad = settings.pad_token_id
+    ends = settings.eos_token_id
+    ids = inputs.get("input_ids")
     if pad is None or ids is None or "attention_mask" in inputs:
         return False
     return pad not in (ends if isinstance(ends, list) else [ends]) and pad in ids

@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from keyengine.content import media_id
 from keyengine.errors import IdentityError, RequestError
-from keyengine.identity import Media
+from keyengine.request.content import media_id
+from keyengine.request.identity import Media
 
 MODEL_TYPES = ("idefics3", "smolvlm")
 PIXEL_INPUTS = ("pixel_values", "pixel_attention_mask")
@@ -36,7 +36,8 @@ def find_tiles(inputs: Mapping[str, Any], tokens: Sequence[int], image_token: in
         )
     # The model takes a tile of zeros for padding.
     positions = [position for position, tile in enumerate(pixels[0]) if tile.any()]
-    runs, at = [], 0
+    runs = []
+    at = 0
     for token, group in groupby(tokens):
         length = sum(1 for _ in group)
         if token == image_token:

@@ -4,8 +4,8 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from keyengine import values
-from keyengine.arrays import read_array
+from keyengine.request import values
+from keyengine.request.arrays import read_array
 
 _SAMPLES = 16
 # PEFT keeps the module that it wraps under one of these names.
@@ -18,7 +18,7 @@ def unwrapped(model: Any) -> Any:
 
 
 def base_weights(module: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """The weights under the names that they have without PEFT, and none of an adapter's."""
+    """The weights under the names that they have without PEFT, and none of a LoRA's."""
     children = dict(module.named_children())
     if inner := next((name for name in _WRAPPED if name in children), None):
         yield from base_weights(children[inner], path)
@@ -35,7 +35,7 @@ def stamp(tensors: Mapping[str, Any]) -> list[object]:
     """A quick value that changes when the tensors do.
 
     torch counts in-place writes, except those made through `.data`. A few sampled elements show
-    these too, if they are dense, as those of a merged adapter are.
+    these too, if they are dense, as those of a merged LoRA are.
     """
     marks: list[object] = []
     for name, tensor in tensors.items():

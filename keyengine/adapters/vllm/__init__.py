@@ -1,7 +1,8 @@
 """vLLM's requests and configuration, in keyengine's terms. Importing this does not import vLLM."""
 
-from keyengine.adapters.vllm.adapter import RequestKeys, VLLMAdapter
+from keyengine.adapters.vllm.adapter import VLLMAdapter
 from keyengine.adapters.vllm.namespace import to_config
+from keyengine.adapters.vllm.request_keys import RequestKeys
 from keyengine.adapters.vllm.requests import to_request
 
 __all__ = ["RequestKeys", "VLLMAdapter", "to_config", "to_request"]

@@ -1,12 +1,12 @@
 """The `keyengine.*` entries of `kv_connector_extra_config`, and the files that they name."""
 
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import msgspec
+import tomli_w
 from msgspec import Struct
 
 from keyengine.config import Config
@@ -51,24 +51,21 @@ def read_weight_version(path: str) -> str | None:
 
 def write_config(config: Config, path: str) -> None:
     """Write the TOML with which the command line gives the keys that this engine gives."""
-    settings = msgspec.to_builtins(config, builtin_types=(bytes,))
-    settings["legacy"] = {k: v for k, v in settings["legacy"].items() if v is not None}
-    lines = [f"{name} = {_toml(value)}\n" for name, value in settings.items() if value is not None]
+    settings = _without_none(msgspec.to_builtins(config, builtin_types=(bytes,)))
+    settings["legacy"] = _without_none(settings["legacy"])
+    try:
+        text = tomli_w.dumps(settings)
+    except TypeError:
+        raise ConfigError(
+            "keyengine.write_config: TOML holds neither None nor bytes; use text"
+        ) from None
     draft = Path(f"{path}.{os.getpid()}.tmp")
     try:
-        draft.write_text("".join(lines), encoding="utf-8")
+        draft.write_text(text, encoding="utf-8")
         draft.replace(path)
     except OSError as error:
         raise ConfigError(f"cannot write the config to {path!r}: {error.strerror}") from None
 
 
-def _toml(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{_toml(k)} = {_toml(v)}" for k, v in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_toml, value)) + "]"
-    if value is None or isinstance(value, bytes):
-        raise ConfigError("keyengine.write_config: TOML holds neither None nor bytes; use text")
-    if isinstance(value, float):
-        return repr(value)
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+def _without_none(table: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in table.items() if value is not None}

@@ -1,14 +1,16 @@
-"""Reads a `vllm.v1.request.Request`. A field that a release lacks counts as absent."""
+"""Reads a `vllm.v1.request.Request`."""
 
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from keyengine.adapters.vllm.lora_files import current_lora
+from keyengine.adapters.vllm.interface import MediaFeature, VLLMRequest
+from keyengine.adapters.vllm.loras import lora_on_disk
+from keyengine.adapters.vllm.releases import token_mask_of, tokens_of
 from keyengine.errors import IdentityError, RequestError, quote
-from keyengine.identity import LoRA, Media, PromptEmbeds
 from keyengine.producers.mm_hash import is_counter_id
 from keyengine.request import Request
+from keyengine.request.identity import LoRA, Media, PromptEmbeds
 
 _FIELDS = ("all_token_ids", "mm_features", "lora_request", "cache_salt", "prompt_embeds")
 _CONTENT_HASH = re.compile(r"[0-9a-f]{64}|[0-9a-f]{128}")
@@ -17,7 +19,7 @@ _CONTENT_HASH = re.compile(r"[0-9a-f]{64}|[0-9a-f]{128}")
 def to_request(engine_request: Any) -> Request:
     """The prompt, the output so far, and all their identity.
 
-    An adapter is named by the digest of its files as they are now, or by its name if its path is
+    A LoRA is named by the digest of its files as they are now, or by its name if its path is
     no folder here. Only `VLLMAdapter` knows whether those files are what the engine has loaded.
     """
     for field in _FIELDS:
@@ -27,18 +29,17 @@ def to_request(engine_request: Any) -> Request:
                 "vllm.v1.request.Request"
             )
     lora_request = engine_request.lora_request
-    return read_request(engine_request, lora_request and current_lora(lora_request))
+    return read_request(engine_request, lora_request and lora_on_disk(lora_request))
 
 
-def read_request(engine_request: Any, lora: LoRA | None, *, mark_uuids: bool = False) -> Request:
+def read_request(
+    engine_request: VLLMRequest, lora: LoRA | None, *, mark_uuids: bool = False
+) -> Request:
     embeds = engine_request.prompt_embeds
     if embeds is not None:
-        mask = getattr(engine_request, "prompt_is_token_ids", None)
-        embeds = PromptEmbeds.from_array(embeds, mask)
-    # Where it exists this is an int32 array, which is read with no object for each token.
-    tokens = getattr(engine_request, "prefill_token_ids", None)
+        embeds = PromptEmbeds.from_array(embeds, token_mask_of(engine_request))
     return Request(
-        engine_request.all_token_ids[:] if tokens is None else tokens,
+        tokens_of(engine_request),
         mm=read_media(engine_request.mm_features or (), lora is not None, mark_uuids=mark_uuids),
         lora=lora,
         cache_salt=engine_request.cache_salt,
@@ -47,18 +48,21 @@ def read_request(engine_request: Any, lora: LoRA | None, *, mark_uuids: bool = F
     )
 
 
-def read_media(features: Iterable[Any], has_lora: bool, *, mark_uuids: bool) -> list[Media]:
+def read_media(
+    features: Iterable[MediaFeature], has_lora: bool, *, mark_uuids: bool
+) -> list[Media]:
     """`mark_uuids` is for the releases that pass a client's uuid on with no mark."""
     items = []
     for feature in features:
-        seen, position = feature.identifier, feature.mm_position
+        seen = feature.identifier
+        position = feature.mm_position
         if position is None or not isinstance(seen, str):
             raise IdentityError(
                 "a media item has no identifier or no position, so no key can bind it",
                 reason="media_incomplete",
             )
-        # Tower LoRA prefixes the adapter's name or path. The lora producer binds its content.
-        bare = getattr(feature, "mm_hash", None)
+        # Tower LoRA prefixes the LoRA's name or path. The lora producer binds its content.
+        bare = feature.mm_hash
         identifier = bare if has_lora and bare and seen.endswith(f":{bare}") else seen
         if mark_uuids and not (_CONTENT_HASH.fullmatch(identifier) or is_counter_id(identifier)):
             identifier = f"uuid:{identifier}"
@@ -67,9 +71,10 @@ def read_media(features: Iterable[Any], has_lora: bool, *, mark_uuids: bool) -> 
     return items
 
 
-def lmcache_options(engine_request: Any) -> dict[str, Any]:
+def lmcache_options(engine_request: VLLMRequest) -> dict[str, Any]:
     """The `lmcache.*` entries of `kv_transfer_params`: tags, and options of storage."""
-    arguments = getattr(engine_request.sampling_params, "extra_args", None)
+    sampling = engine_request.sampling_params
+    arguments = None if sampling is None else sampling.extra_args
     params = arguments.get("kv_transfer_params") if isinstance(arguments, Mapping) else None
     if not isinstance(params, Mapping):
         return {}

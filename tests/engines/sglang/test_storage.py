@@ -20,6 +20,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 from engines.sglang.builders import IMAGE, item, make_req
 from engines.sglang.server import PAGE, Server, replace_cuda
 from keyengine import ConfigError, Media, Request
+from keyengine.adapters.common.lora_watch import LoRAWatch
 from keyengine.adapters.sglang import plugin, register
 from support import write_config
 
@@ -48,7 +49,7 @@ def start(model_folder, tmp_path, monkeypatch):
     def start(**options):
         while running:
             running.pop().stop()
-        monkeypatch.setattr(plugin, "_adapters", {})
+        monkeypatch.setattr(plugin, "_loras", LoRAWatch())
         running.append(Server(model_folder, tmp_path / "kv", **options))
         return running[0]
 

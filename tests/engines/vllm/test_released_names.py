@@ -1,11 +1,11 @@
 """An engine with ordinary settings keeps a release's stored names and connector options."""
 
 import pytest
+
+from engines.vllm.builders import RELEASE
 from release import names_vllm, options_vllm
 from release.names import assert_same
 from release.pins import each_pin
-
-from engines.vllm.builders import RELEASE
 
 pytestmark = pytest.mark.skipif(
     RELEASE < (0, 35), reason="the pins are of vLLM 0.35; earlier releases have other media ids"

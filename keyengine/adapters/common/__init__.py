@@ -1,0 +1,1 @@
+"""What all adapters share, so that none borrows from another."""

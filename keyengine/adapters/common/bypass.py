@@ -1,0 +1,30 @@
+"""Inside a serving engine a refusal never stops the engine: that request goes uncached."""
+
+import logging
+import threading
+from collections import Counter
+
+from keyengine._util.repeats import is_worth_logging
+from keyengine.errors import KeyEngineError
+
+_logger = logging.getLogger("keyengine")
+
+
+class Bypasses:
+    """Counts the requests that bypassed the cache, by reason."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def record(self, error: KeyEngineError) -> None:
+        with self._lock:
+            self._counts[error.reason] += 1
+            count = self._counts[error.reason]
+        if is_worth_logging(count):
+            _logger.warning("request %d to bypass the cache for %s: %s", count, error.reason, error)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        with self._lock:
+            return dict(self._counts)

@@ -1,0 +1,45 @@
+"""Where the requests of vLLM's releases differ."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+from keyengine.adapters.vllm.interface import LoRARequest, VLLMRequest
+
+
+class Release(NamedTuple):
+    major: int
+    minor: int
+
+    @classmethod
+    def installed(cls) -> Self:
+        from vllm import __version__
+
+        major, minor, *_ = re.findall("[0-9]+", __version__)
+        return cls(int(major), int(minor))
+
+    @property
+    def marks_client_uuids(self) -> bool:
+        """Earlier releases pass a client's uuid on as if it were a content hash."""
+        return self >= (0, 35)
+
+    @property
+    def prefix_cache_knows_lora_paths(self) -> bool:
+        """Earlier releases file a LoRA's KV under its name alone."""
+        return self >= (0, 32)
+
+
+def tokens_of(request: VLLMRequest) -> Sequence[int]:
+    # Where it exists this is an int32 array, which is read with no object for each token.
+    tokens: Sequence[int] | None = getattr(request, "prefill_token_ids", None)
+    return request.all_token_ids[:] if tokens is None else tokens
+
+
+def token_mask_of(request: VLLMRequest) -> Any:
+    """Which positions of an embedding prompt are tokens. Before 0.32, none can be."""
+    return getattr(request, "prompt_is_token_ids", None)
+
+
+def is_loaded_from_folder(lora_request: LoRARequest) -> bool:
+    other_sources = ("_lora_tensors", "tensorizer_config_dict")
+    return not any(getattr(lora_request, field, None) for field in other_sources)

@@ -1,0 +1,91 @@
+"""The weights that a vLLM engine has loaded, and those that made the KV in its own prefix cache."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from keyengine.adapters.common.lora_watch import LoRAWatch
+from keyengine.adapters.common.weights_watch import WeightsState, WeightsWatch, with_weight_version
+from keyengine.adapters.vllm.interface import LoRARequest
+from keyengine.adapters.vllm.loras import loaded_lora
+from keyengine.adapters.vllm.options import Options, read_weight_version
+from keyengine.adapters.vllm.releases import Release
+from keyengine.engine import KeyEngine
+from keyengine.errors import IdentityError
+from keyengine.legacy.phases import PhasePolicy
+from keyengine.request.identity import LoRA
+
+
+class Weights(NamedTuple):
+    """What computes one request's KV."""
+
+    engine: KeyEngine
+    version: str | None
+    updates: int  # tells a version from itself, if others were loaded in between
+    lora: LoRA | None
+
+
+class LoadedWeights:
+    def __init__(self, engine: KeyEngine, options: Options) -> None:
+        self._version_file = options.weight_version_file
+        self._keys_hold_versions = PhasePolicy.of(engine).uses_schema_2
+        self._loras = LoRAWatch(trust_new=options.trust_new_adapters)
+        self._watch: WeightsWatch[str | None] = WeightsWatch(
+            None, lambda version: with_weight_version(engine, version)
+        )
+
+    @property
+    def engine(self) -> KeyEngine:
+        """The engine for the weights that were last named."""
+        self._follow_version_file()
+        return self._watch.engine
+
+    def set_version(self, version: str | None) -> None:
+        if version is not None and self._keys_hold_versions:
+            self._watch.follow(version)
+        else:
+            self._watch.lose()
+
+    def identify(self, lora_request: LoRARequest | None) -> Weights:
+        """Raises unless the model's weights and the LoRA's are both certain."""
+        self._follow_version_file()
+        watch = self._watch
+        if watch.state is not WeightsState.NAMED:
+            raise IdentityError(
+                "no weight version names the weights that are loaded; write one to "
+                "keyengine.weight_version_file when the update is done",
+                reason="weights_unknown",
+            )
+        lora = None if lora_request is None else loaded_lora(lora_request, self._loras)
+        return Weights(watch.engine, watch.version, watch.updates, lora)
+
+    def _follow_version_file(self) -> None:
+        if self._version_file is not None:
+            self.set_version(read_weight_version(self._version_file))
+
+
+class PrefixCacheOrigins:
+    """For each name under which vLLM's own prefix cache files KV, the weights that made that KV."""
+
+    def __init__(self, release: Release) -> None:
+        self._release = release
+        self._origins: dict[Hashable, set[Hashable]] = {}
+
+    def note(self, lora_request: LoRARequest | None, weights: Weights | None) -> None:
+        """A request computes KV with `weights`. None stands for weights that are not known."""
+        origins = self._origins.setdefault(self._name(lora_request), set())
+        if len(origins) < 2:  # two already mean that it is mixed
+            origins.add(None if weights is None else (weights.version, weights.lora))
+
+    def is_mixed(self, lora_request: LoRARequest | None) -> bool:
+        """Whether the prefix cache may give such a request the KV of different weights."""
+        return len(self._origins.get(self._name(lora_request), ())) > 1
+
+    def clear(self) -> None:
+        self._origins.clear()
+
+    def _name(self, lora_request: LoRARequest | None) -> Hashable:
+        if lora_request is None:
+            return None
+        if self._release.prefix_cache_knows_lora_paths:
+            return lora_request.lora_name, lora_request.lora_path
+        return lora_request.lora_name

@@ -1,0 +1,71 @@
+"""A legacy key leaves identity out, so every use of one needs a reason why it is safe."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+
+from keyengine.config import Config
+from keyengine.legacy.keys import is_mp_salt
+from keyengine.legacy.lmcache_names import through_file_name
+from keyengine.producers.loader import BUILT_IN
+from keyengine.producers.mm_hash import is_client_uuid, is_counter_id
+from keyengine.request import Request
+from keyengine.request.extra_key import EncodedKey
+
+
+class LostMedia(NamedTuple):
+    position: int
+    reason: str
+
+
+def lost_by_legacy_key(
+    config: Config, request: Request, extras: Sequence[EncodedKey]
+) -> str | None:
+    """The identity of `request` that a legacy key would lose; None if it carries all of it."""
+    is_mp = config.legacy.path == "mp"
+    salt = request.cache_salt
+    if request.lora is not None:
+        return "lora"
+    if request.prompt_embeds is not None:
+        return "prompt_embeds"
+    if any("." in field for field in request.identity_fields()) or any(
+        extra.producer not in BUILT_IN for extra in extras
+    ):
+        return "plugin"
+    if config.lookahead:
+        return "lookahead"
+    if salt is not None and not (is_mp and is_mp_salt(salt) and through_file_name(salt) == salt):
+        return "cache_salt"
+    if request.tags and (is_mp or not _tags_read_back(request)):
+        return "tags"
+    if config.separator and is_mp:
+        return "separator"
+    media = lost_media(request, config.legacy.schema)
+    return None if media is None else media.reason
+
+
+def lost_media(request: Request, schema: int) -> LostMedia | None:
+    """The first token from which substitution does not carry the media in full, and why not."""
+    in_order = sorted(request.mm, key=lambda item: item.offset)
+    for item, following in zip_longest(in_order, in_order[1:]):
+        if schema == 0:
+            return LostMedia(item.offset, "media_16_bit")
+        # Substitution forgets the span's tokens and length, which only a content id determines.
+        seen = item.legacy_identifier or item.identifier
+        is_chosen = any(
+            is_client_uuid(id_) or is_counter_id(id_) for id_ in (seen, item.identifier)
+        )
+        if is_chosen or not seen.endswith(item.identifier):
+            return LostMedia(item.offset, "media_uuid")
+        if following is not None and following.offset < item.end:
+            return LostMedia(item.offset, "overlapping_media")
+    return None
+
+
+def _tags_read_back(request: Request) -> bool:
+    # LMCache prints values, so 1 and "1" would share an entry. It does not escape its delimiters.
+    return all(
+        isinstance(part, str) and not {"@", "%"} & set(part) and through_file_name(part) == part
+        for pair in request.tags.items()
+        for part in pair
+    )

@@ -1,0 +1,95 @@
+"""The parts of a request that change its KV without changing its tokens."""
+
+import hashlib
+from typing import Any, Self
+
+from msgspec import Struct
+from msgspec.structs import force_setattr
+
+from keyengine.errors import RequestError
+from keyengine.request import values
+from keyengine.request.arrays import read_array
+from keyengine.request.limits import check_position, check_text, check_token_count
+
+
+class Media(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """An image, a video or a sound that fills `length` tokens from `offset`.
+
+    `legacy_identifier` is the id that stock LMCache saw, where that differs. Schema 2 ignores it.
+    """
+
+    identifier: str
+    offset: int
+    length: int
+    legacy_identifier: str | None = None
+
+    def __post_init__(self) -> None:
+        check_text("media identifier", self.identifier)
+        force_setattr(self, "offset", check_position("media offset", self.offset))
+        force_setattr(self, "length", check_position("media length", self.length, least=1))
+        if self.legacy_identifier is not None:
+            check_text("media legacy_identifier", self.legacy_identifier)
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.length
+
+
+class LoRA(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A LoRA, active from token `start`. Its `digest` identifies it if given, else its name."""
+
+    name: str = ""
+    digest: str | None = None
+    start: int = 0
+
+    def __post_init__(self) -> None:
+        if self.digest is not None:
+            check_text("lora digest", self.digest)
+        check_text("lora name", self.name, allow_empty=self.digest is not None)
+        force_setattr(self, "start", check_position("lora start", self.start))
+
+
+class PromptEmbeds(Struct, frozen=True, forbid_unknown_fields=True):
+    """An embedding prompt: a digest for each position from 0, or None where a token stands."""
+
+    rows: tuple[bytes | None, ...]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rows, list | tuple) or not all(
+            row is None or (isinstance(row, bytes) and len(row) == 32) for row in self.rows
+        ):
+            raise RequestError(
+                "prompt_embeds rows must be 32-byte digests or None; use PromptEmbeds.from_array"
+            )
+        force_setattr(self, "rows", tuple(self.rows))
+        check_token_count(len(self.rows))
+
+    @classmethod
+    def from_array(cls, embeddings: Any, is_token_ids: Any = None) -> Self:
+        """Digest a (positions, hidden) array. Rows where `is_token_ids` is true are not read."""
+        dtype, shape, data = read_array(embeddings, "prompt_embeds")
+        if len(shape) != 2 or not shape[1]:
+            raise RequestError(f"prompt_embeds has shape {shape}; pass (positions, hidden size)")
+        check_token_count(shape[0])
+        mask = [False] * shape[0] if is_token_ids is None else _read_mask(is_token_ids, shape[0])
+        width = len(data) // max(shape[0], 1)
+        head = hashlib.sha256(values.encode(["keyengine/2/row", dtype, shape[1]]))
+        rows: list[bytes | None] = [None] * shape[0]
+        for position, is_token in enumerate(mask):
+            if not is_token:
+                row = head.copy()
+                row.update(data[position * width : (position + 1) * width])
+                rows[position] = row.digest()
+        return cls(tuple(rows))
+
+
+def _read_mask(mask: Any, positions: int) -> list[Any]:
+    flags = mask.tolist() if hasattr(mask, "tolist") else mask
+    if not isinstance(flags, list | tuple) or any(flag not in (0, 1) for flag in flags):
+        raise RequestError("is_token_ids is not a flat sequence of booleans; pass one for each row")
+    if len(flags) != positions:
+        raise RequestError(
+            f"is_token_ids has {len(flags)} entries and prompt_embeds {positions} rows; "
+            "pass one for each row"
+        )
+    return list(flags)

@@ -1,0 +1,244 @@
+"""A prompt with all its identity. It is checked once, when built, and never changes."""
+
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, Never, Self, TypeAlias
+
+from keyengine.errors import LimitError, RequestError, quote, unknown_name
+from keyengine.request import values
+from keyengine.request.identity import LoRA, Media, PromptEmbeds
+from keyengine.request.limits import MAX_MEDIA_ITEMS, check_text, check_token_count
+from keyengine.request.tokens import TOKEN_BYTES, pack, unpack
+
+TagValue: TypeAlias = str | int | float | bool
+
+TAG_PREFIX = "lmcache.tag."
+# Identity fields that a producer can cover, besides "extra.NAME" and "request_configs.NAME".
+IDENTITY_FIELDS = ("mm", "lora", "cache_salt", "prompt_embeds", "tags")
+_ARGUMENTS = (*IDENTITY_FIELDS, "request_configs", "extra")
+_EMPTY: Mapping[str, Any] = MappingProxyType({})
+
+
+class Request:
+    """Tokens and whatever else decides their KV. The arguments are copied, never modified.
+
+    `tags` gains the `lmcache.tag.*` entries of `request_configs`. Its other `lmcache.*` entries
+    are storage options and no part of a key. `extra` holds fields for plugin producers.
+    """
+
+    __slots__ = (
+        "_cache_salt",
+        "_extra",
+        "_lora",
+        "_mm",
+        "_packed",
+        "_prompt_embeds",
+        "_request_configs",
+        "_tags",
+    )
+
+    def __init__(
+        self,
+        tokens: Any,
+        mm: Iterable[Media] | None = None,
+        lora: LoRA | str | None = None,
+        cache_salt: str | None = None,
+        prompt_embeds: Any = None,
+        tags: Mapping[str, TagValue] | None = None,
+        request_configs: Mapping[str, Any] | None = None,
+        extra: Mapping[str, Any] | None = None,
+        **unknown: Never,
+    ) -> None:
+        if unknown:
+            problem = unknown_name("request field", next(iter(unknown)), _ARGUMENTS)
+            raise RequestError(f"{problem}; a plugin's fields go in extra")
+        self._packed = pack(tokens)
+        self._mm = () if mm is None else check_media(mm)
+        self._lora = None if lora is None else _check_lora(lora)
+        if cache_salt is not None:
+            check_text("cache_salt", cache_salt, allow_empty=True)
+        self._cache_salt = cache_salt or None
+        self._prompt_embeds = None if prompt_embeds is None else _check_embeds(prompt_embeds)
+        self._extra = _EMPTY if extra is None else MappingProxyType(_present("extra", extra))
+        self._tags = self._request_configs = _EMPTY
+        if tags is not None or request_configs is not None:
+            self._tags, self._request_configs = _gather_tags(tags, request_configs)
+
+    @classmethod
+    def from_packed(cls, packed: bytes, **identity: Any) -> Self:
+        """Build a request from token ids already packed as uint32 little-endian."""
+        if not isinstance(packed, bytes | bytearray | memoryview):
+            raise RequestError(f"packed tokens are of type {type(packed).__name__}; pass bytes")
+        packed = bytes(packed)
+        if len(packed) % TOKEN_BYTES:
+            raise RequestError(f"packed tokens have {len(packed)} bytes; pass 4 for each id")
+        check_token_count(len(packed) // TOKEN_BYTES)
+        request = cls((), **identity)
+        request._packed = packed
+        return request
+
+    def replace(self, **changes: Any) -> "Request":
+        """A copy with some of the constructor's arguments replaced."""
+        arguments = self._identity() | changes
+        if "tokens" in arguments:
+            return Request(**arguments)
+        return Request.from_packed(self.packed_tokens, **arguments)
+
+    @property
+    def packed_tokens(self) -> bytes:
+        """The token ids as uint32 little-endian."""
+        return self._packed
+
+    @property
+    def tokens(self) -> "memoryview[int]":
+        """The token ids, as a read-only sequence of ints."""
+        return unpack(self.packed_tokens)
+
+    @property
+    def mm(self) -> tuple[Media, ...]:
+        return self._mm
+
+    @property
+    def lora(self) -> LoRA | None:
+        return self._lora
+
+    @property
+    def cache_salt(self) -> str | None:
+        return self._cache_salt
+
+    @property
+    def prompt_embeds(self) -> PromptEmbeds | None:
+        return self._prompt_embeds
+
+    @property
+    def tags(self) -> Mapping[str, TagValue]:
+        return self._tags
+
+    @property
+    def request_configs(self) -> Mapping[str, Any]:
+        """The entries that are not tags."""
+        return self._request_configs
+
+    @property
+    def extra(self) -> Mapping[str, Any]:
+        return self._extra
+
+    def identity_fields(self) -> list[str]:
+        """The names of the identity that this request carries; a producer must cover each."""
+        fields = []
+        if self._mm:
+            fields.append("mm")
+        if self._lora is not None:
+            fields.append("lora")
+        if self._cache_salt is not None:
+            fields.append("cache_salt")
+        if self._prompt_embeds is not None:
+            fields.append("prompt_embeds")
+        if self._tags:
+            fields.append("tags")
+        for name in self._request_configs:
+            if not name.startswith("lmcache."):
+                fields.append(f"request_configs.{name}")
+        for name in self._extra:
+            fields.append(f"extra.{name}")
+        return fields
+
+    def _identity(self) -> dict[str, Any]:
+        found = {name: getattr(self, name) for name in _ARGUMENTS}
+        return {
+            name: dict(value) if isinstance(value, Mapping) else value
+            for name, value in found.items()
+            if value
+        }
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Request):
+            return NotImplemented
+        return (
+            self.packed_tokens == other.packed_tokens
+            and self._identity() == other._identity()
+            # To Python 1, 1.0 and True are equal, but they have different keys.
+            and values.encode(self._tags) == values.encode(other._tags)
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.packed_tokens, self._mm, self._lora, self._cache_salt))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.packed_tokens, self._identity())
+
+    def __repr__(self) -> str:
+        # Reprs end up in logs, so this one shows neither tokens nor the salt.
+        return f"<Request of {', '.join([f'{len(self.tokens)} tokens', *self.identity_fields()])}>"
+
+
+def _restore(packed: bytes, identity: dict[str, Any]) -> Request:
+    return Request.from_packed(packed, **identity)
+
+
+def check_media(mm: Iterable[Media]) -> tuple[Media, ...]:
+    if not isinstance(mm, Iterable):
+        raise RequestError(f"mm is {quote(mm)}; pass a list of Media")
+    items = tuple(mm)
+    if len(items) > MAX_MEDIA_ITEMS:
+        raise LimitError(
+            f"mm has {len(items):,} items, past the limit of {MAX_MEDIA_ITEMS:,} a request"
+        )
+    for index, item in enumerate(items):
+        if not isinstance(item, Media):
+            raise RequestError(
+                f"mm[{index}] is {quote(item)}; pass Media(identifier, offset, length)"
+            )
+    return items
+
+
+def _check_lora(lora: object) -> LoRA:
+    if isinstance(lora, str):
+        return LoRA(lora)
+    if not isinstance(lora, LoRA):
+        raise RequestError(
+            f"lora is {quote(lora)}; pass LoRA(name, digest=...) or a name, never a slot number"
+        )
+    return lora
+
+
+def _check_embeds(embeds: Any) -> PromptEmbeds | None:
+    checked = embeds if isinstance(embeds, PromptEmbeds) else PromptEmbeds.from_array(embeds)
+    return checked if any(checked.rows) else None
+
+
+def _present(field: str, mapping: object) -> dict[str, Any]:
+    """Copy a text-keyed mapping without its None entries, which mean absent."""
+    if not isinstance(mapping, Mapping):
+        raise RequestError(f"{field} is of type {type(mapping).__name__}; pass a mapping")
+    try:
+        copy = values.snapshot(mapping)
+    except RecursionError:
+        raise LimitError(f"{field} is nested too deeply; flatten it") from None
+    return {
+        check_text(f"a name in {field}", name): value
+        for name, value in copy.items()
+        if value is not None
+    }
+
+
+def _gather_tags(
+    tags: object, request_configs: object
+) -> tuple[Mapping[str, TagValue], Mapping[str, Any]]:
+    gathered = {} if tags is None else _present("tags", tags)
+    others = {} if request_configs is None else _present("request_configs", request_configs)
+    for setting in [name for name in others if name.startswith(TAG_PREFIX)]:
+        name = check_text("a name in tags", setting.removeprefix(TAG_PREFIX))
+        value = others.pop(setting)
+        earlier = gathered.setdefault(name, value)
+        if type(earlier) is not type(value) or earlier != value:
+            raise RequestError(
+                f"tag {quote(name)} has one value in tags and another in request_configs; pass one"
+            )
+    for name, value in gathered.items():
+        field = f"tag {quote(name)}"
+        if isinstance(value, int | float):
+            values.encode(value, field)
+        else:
+            check_text(field, value, allow_empty=True)
+    return MappingProxyType(gathered), MappingProxyType(others)
