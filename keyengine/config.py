@@ -93,6 +93,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     layout: dict[str, Any] = {}
     producer: dict[str, dict[str, Any]] = {}
     legacy: LegacyConfig = LegacyConfig()
+    waive: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         force_setattr(self, "kv_dtype", canonical_dtype(self.kv_dtype))

@@ -1,7 +1,10 @@
 """Builds a config from what an engine says of itself and what the operator states."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from keyengine.adapters.common import departures
+from keyengine.adapters.common.census import Census, Kind
 from keyengine.adapters.common.revision import Checkpoint, unnamed_weights
 from keyengine.adapters.common.spelling import AS_TABLES, Spelling, those_set
 from keyengine.config import Config, ConfigSource, read_settings
@@ -42,6 +45,16 @@ class NamespaceBuilder:
     def add_to_layout(self, **entries: object) -> None:
         """What changes only the KV's bytes. An entry that is not set is left out."""
         self._add("layout", entries)
+
+    def review(self, census: Census, kind: Kind, departing: Mapping[str, object]) -> None:
+        """Key or refuse, as `census` says, the settings that are not at the engine's defaults."""
+        entries = departures.review(census, kind, departing, self._waived())
+        self._tables["namespace"] |= entries.namespace
+        self._tables["layout"] |= entries.layout
+
+    def _waived(self) -> Sequence[str]:
+        names = self._stated.get("waive", ())
+        return names if isinstance(names, list | tuple) else ()  # `build` refuses anything else
 
     def _add(self, table: str, entries: dict[str, object]) -> None:
         for name, value in those_set(**entries).items():

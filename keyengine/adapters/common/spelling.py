@@ -6,8 +6,10 @@ Stored names depend on these spellings, so an adapter keeps the one that it was 
 import dataclasses
 import enum
 import json
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from keyengine.errors import ConfigError
@@ -85,8 +87,25 @@ class _AsText(Spelling):
         )
 
 
+class _AsStructure(_AsText):
+    """As text, for more kinds of value: paths, bytes, classes and pydantic's records."""
+
+    def _other(self, value: object) -> Any:
+        if isinstance(value, os.PathLike):
+            return os.fsdecode(value)
+        if isinstance(value, bytes):
+            return {"bytes": value.hex()}
+        if isinstance(value, type):
+            return f"{value.__module__}.{value.__qualname__}"
+        is_record = hasattr(value, "model_dump") or isinstance(value, SimpleNamespace)
+        if is_record:
+            return {type(value).__name__: self.plain(vars(value))}
+        return super()._other(value)
+
+
 AS_TABLES = _AsTables()
 AS_TEXT = _AsText()
+AS_STRUCTURE = _AsStructure()
 
 
 def those_set(**entries: object) -> dict[str, Any]:
