@@ -127,7 +127,7 @@ def test_the_namespace_follows_whatever_changes_the_kv():
         engine_for(kv="fp8"),
         engine_for(kv="nvfp4"),
         engine_for(quant_config=SimpleNamespace(quant_algo="W4A16")),
-        engine_for(revision="abc", settings={}),
+        engine_for(revision="a" * 40, settings={}),
         engine_for({"rope_scaling": {"type": "yarn", "factor": 4}}),
         eagle,
     ]

@@ -6,6 +6,7 @@ a request. They get *carrier tokens* instead, in which each chunk spells its own
 
 from msgspec import Struct
 
+from keyengine.adapters.common.revision import refuse_moving
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError
 from keyengine.legacy.phases import PhasePolicy
@@ -38,6 +39,7 @@ def check_carries(engine: KeyEngine) -> None:
             f"the target is {config.target!r} and the phase {config.phase!r}; carrier tokens need "
             "target = 'lmcache-mp' and phase = 'native'"
         )
+    refuse_moving(config.revision)
 
 
 def carrier_address(engine: KeyEngine, request: Request) -> Address:
