@@ -10,6 +10,7 @@ import click
 from keyengine.cli import options
 from keyengine.cli.output import warn
 from keyengine.engine import KeyEngine
+from keyengine.wire.endpoints import check_endpoint
 from keyengine.wire.messages import DEFAULT_MESSAGE_LIMIT
 from keyengine.wire.service import REMOTE_STORE_THREADS, LookupServer
 
@@ -78,6 +79,8 @@ def serve(
 ) -> None:
     """Answer lookups over ZMQ, until SIGTERM or Ctrl-C."""
     logging.basicConfig(format="keyengine: %(message)s", stream=sys.stderr)
+    if bind is not None:  # before the store, which may be slow to fail
+        check_endpoint(bind, has_curve=key is not None, insecure=insecure)
     _allow_many_connections()
     with ExitStack() as stack:
         store = stack.enter_context(options.store_at(store_url, timeout=store_timeout))

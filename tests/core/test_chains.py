@@ -8,7 +8,7 @@ from support import make_engine
 
 REQUEST = Request(list(range(30)), mm=[Media("content:ab", 9, 4)])
 LEGACY = {"vllm": False}
-SHAPES = [{}, {"partial_chunks": True}, {"separator": [11]}]
+SHAPES = [{}, {"partial_chunks": True}, {"separator": [20]}]
 
 
 @pytest.fixture(params=["keys", "legacy_keys"])

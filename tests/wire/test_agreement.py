@@ -47,6 +47,7 @@ MAY_DIFFER = {
     "mla": {"mla": True, "world_size": 8},
     "worker_id": {"mla": True, "world_size": 8, "worker_id": 5},
     "producer": {"producer": {"lora": {"require_digest": True}}},
+    "waive": {"waive": ["a_new_flag"]},
 }
 LEGACY_CHANGES = {
     "path": "mp",
