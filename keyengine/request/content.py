@@ -13,6 +13,8 @@ from keyengine.request import values
 from keyengine.request.arrays import read_array
 
 _EXIF_ORIENTATION = 0x0112
+# Their further pictures are previews, depth maps and gain maps, which no model is shown.
+_PHOTOS_WITH_EXTRAS = ("HEIF", "MPO")
 _LORA_CONFIG = "adapter_config.json"
 _WEIGHT_PREFIXES = ("adapter_model", "new_embeddings")
 # Where and with what the adapter was saved. The base model is in the namespace.
@@ -48,7 +50,9 @@ def _describe(media: Any) -> list[Any]:
     if pillow is not None and isinstance(media, pillow.Image):
         try:
             return _describe_image(media)
-        except (OSError, ValueError) as error:
+        except RequestError:
+            raise
+        except Exception as error:  # Pillow's decoders raise many kinds
             raise RequestError(f"media is an image that cannot be decoded: {error}") from error
     if isinstance(media, str | os.PathLike):
         raise RequestError("media is a path or a URL, whose content can change; pass its bytes")
@@ -57,23 +61,41 @@ def _describe(media: Any) -> list[Any]:
 
 
 def _describe_image(image: Any) -> list[Any]:
-    if getattr(image, "is_animated", False):
+    if getattr(image, "is_animated", False) and image.format not in _PHOTOS_WITH_EXTRAS:
         raise RequestError("media is an image of several frames; pass its bytes, or a frame list")
     pixels = hashlib.sha256(image.tobytes()).digest()
     palette = bytes(image.getpalette("RGBA") or ()) if image.mode in ("P", "PA") else None
     # Image processors apply both of these before the model sees a pixel.
     transparency = image.info.get("transparency")
-    orientation = image.getexif().get(_EXIF_ORIENTATION, 1)
+    orientation = _orientation(image)
     return ["image", image.mode, image.size, palette, transparency, orientation, pixels]
+
+
+def _orientation(image: Any) -> Any:
+    try:
+        orientation = image.getexif().get(_EXIF_ORIENTATION, 1)
+    except Exception:
+        return 1  # no processor can turn an image by a block that it cannot read
+    try:
+        values.encode(orientation)
+    except RequestError:
+        return repr(orientation)  # some cameras write a fraction
+    return orientation
 
 
 def lora_files(folder: str | os.PathLike[str]) -> list[Path]:
     """The files of a PEFT adapter that decide its KV: its config, then its weights by name."""
     root = Path(folder)
-    weights = sorted(path for path in root.iterdir() if path.name.startswith(_WEIGHT_PREFIXES))
-    if not any(path.name.startswith("adapter_model") for path in weights):
+    with os.scandir(root) as entries:
+        # Some trainers keep a second copy in a subfolder, which no engine reads.
+        names = [
+            entry.name
+            for entry in entries
+            if entry.name.startswith(_WEIGHT_PREFIXES) and entry.is_file()
+        ]
+    if not any(name.startswith("adapter_model") for name in names):
         raise FileNotFoundError("it holds no adapter_model file")
-    return [root / _LORA_CONFIG, *weights]
+    return [root / name for name in (_LORA_CONFIG, *sorted(names))]
 
 
 def adapter_digest(folder: str | os.PathLike[str]) -> str:

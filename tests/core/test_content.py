@@ -1,7 +1,9 @@
 import hashlib
 import io
 import json
+import random
 import shutil
+import struct
 
 import numpy
 import pytest
@@ -105,6 +107,69 @@ def test_an_animation_is_not_taken_for_its_first_frame():
         media_id(reopened(frames[0], save_all=True, append_images=frames[1:]))
 
 
+def saved(image, kind, **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def test_a_phone_s_photo_with_a_gain_map_is_named_by_its_picture():
+    red, blue, grey = (Image.new("RGB", (8, 8), colour) for colour in ("red", "blue", "grey"))
+
+    def photo(picture, extra):
+        return Image.open(io.BytesIO(saved(picture, "MPO", save_all=True, append_images=[extra])))
+
+    assert photo(red, grey).is_animated
+    assert media_id(photo(red, grey)) == media_id(photo(red, blue))
+    assert media_id(photo(red, grey)) != media_id(photo(blue, grey))
+    second = photo(red, grey)
+    second.seek(1)
+    assert media_id(second) != media_id(photo(red, grey))
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("block", [b"garbage!", b"II*\0", b"II*\0\x08\0\0\0\xff\xff"])
+def test_a_damaged_exif_block_counts_as_none(kind, block):
+    picture = Image.linear_gradient("L").convert("RGB")
+    damaged = Image.open(io.BytesIO(saved(picture, kind, exif=b"Exif\0\0" + block)))
+    whole = media_id(Image.open(io.BytesIO(saved(picture, kind))))
+    assert [media_id(damaged), media_id(damaged)] == [whole, whole]
+
+
+def test_an_orientation_written_as_a_fraction_gets_an_id():
+    def turned(numerator):
+        entry = struct.pack("<IHHHIII", 8, 1, 0x0112, 5, 1, 26, 0)
+        block = b"Exif\0\0II*\0" + entry + struct.pack("<II", numerator, 1)
+        return media_id(reopened(Image.new("L", (2, 3)), exif=block))
+
+    assert turned(6) == turned(6) != turned(3)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "GIF"])
+def test_a_damaged_file_gets_an_id_or_a_refusal(kind):
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    whole = saved(Image.frombytes("RGB", (10, 100), PIXELS), kind, exif=turned)
+    rng = random.Random(0)
+    outcomes = set()
+    for _ in range(100):
+        data = bytearray(whole)
+        for _ in range(3):
+            data[rng.randrange(40, len(data))] = rng.randrange(256)
+        try:
+            image = Image.open(io.BytesIO(data[: rng.choice([None, len(data) // 2])]))
+        except Exception:
+            continue
+        if image.width * image.height < 10**6:
+            try:
+                outcomes.add(media_id(image)[:6])
+            except RequestError:
+                outcomes.add("refused")
+    assert "media:" in outcomes
+
+
 def write_adapter_config(folder, **changes):
     settings = {"r": 8, "lora_alpha": 16, "target_modules": ["v", "q"], "peft_version": "1"}
     (folder / "adapter_config.json").write_text(json.dumps(settings | changes))
@@ -124,6 +189,22 @@ def test_an_adapter_has_one_digest_wherever_and_however_it_was_saved(adapter, tm
     write_adapter_config(moved, target_modules=["q", "v"], base_model_name_or_path="/mnt/base")
     (moved / "README.md").write_text("notes")
     assert adapter_digest(moved) == adapter_digest(adapter)
+
+
+def test_what_a_trainer_leaves_beside_an_adapter_changes_nothing(adapter, tmp_path):
+    checkpoint = shutil.copytree(adapter, tmp_path / "checkpoint-500")
+    shutil.copytree(adapter, checkpoint / "adapter_model")
+    (checkpoint / "optimizer.pt").write_bytes(b"state")
+    (checkpoint / "adapter_model.bak").symlink_to(tmp_path / "gone")
+    assert adapter_digest(checkpoint) == adapter_digest(adapter)
+
+
+def test_an_adapter_of_links_as_in_the_hub_cache_has_its_files_digest(adapter, tmp_path):
+    snapshot = tmp_path / "snapshot"
+    snapshot.mkdir()
+    for file in adapter.iterdir():
+        (snapshot / file.name).symlink_to(file)
+    assert adapter_digest(snapshot) == adapter_digest(adapter)
 
 
 def test_new_weights_or_settings_in_place_change_the_digest(adapter):
