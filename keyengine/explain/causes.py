@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from keyengine.config import NAMESPACE_FIELDS, Config
 from keyengine.engine import KeyEngine
 from keyengine.errors import quote
+from keyengine.explain.engine_settings import with_engine_settings
 from keyengine.explain.explanation import Cause
 from keyengine.producers.runner import ProducerRunner
 from keyengine.request import Request, values
@@ -44,10 +45,11 @@ def config_causes(a: Config, b: Config) -> list[Cause]:
         ranks = config.stored_ranks._asdict()
         return {**ranks, "layout": config.layout, "layers": config.layers, "target": config.target}
 
-    return [
+    causes = [
         *(Cause("namespace", *found) for found in _differences(namespace(a), namespace(b))),
         *(Cause("shard", *found) for found in _differences(shard(a), shard(b))),
     ]
+    return [with_engine_settings(cause, a, b) for cause in causes]
 
 
 def _differences(
