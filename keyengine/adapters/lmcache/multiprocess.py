@@ -9,15 +9,16 @@ They are imported late: vLLM loads this module while it reads its config, and a 
 start if LMCache has brought numba in by then.
 """
 
-from array import array
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import zmq
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata
 
+from keyengine.adapters.common.spelling import those_set
 from keyengine.adapters.common.weights_watch import with_weight_version
-from keyengine.adapters.lmcache.connector import PlannedConnector, unsupported
+from keyengine.adapters.lmcache.connector import PlannedConnector, waived_names
+from keyengine.adapters.lmcache.mp_lookups import MPLookups, wire_address
 from keyengine.adapters.lmcache.planner import (
     Admission,
     Planner,
@@ -25,33 +26,15 @@ from keyengine.adapters.lmcache.planner import (
     Transfer,
     request_of_session,
 )
+from keyengine.adapters.lmcache.settings import review_mp
 from keyengine.adapters.vllm import VLLMAdapter
 from keyengine.adapters.vllm.engine import make_engine
 from keyengine.adapters.vllm.options import Options, read_weight_version
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError
-from keyengine.key import KeyChain
 from keyengine.legacy.lmcache_names import LMCacheScope
 from keyengine.legacy.phases import PhasePolicy
-from keyengine.targets.lmcache_mp import address_of, model_name
-
-_UNSUPPORTED = {
-    "lmcache.mp.lazy_offload": "it stores a block long after the weights were checked",
-    "lmcache.mp.transfer_intermediate_tensors": "it names tensors by tokens alone",
-}
-
-
-class _Address(NamedTuple):
-    model: str
-    salt: str
-    tokens: bytes  # big-endian, as the server reads them
-
-
-def _address(keys: KeyChain, chunk_size: int) -> _Address:
-    model, salt, packed = address_of(keys, chunk_size)
-    tokens = array("I", packed)
-    tokens.byteswap()
-    return _Address(model, salt, tokens.tobytes())
+from keyengine.targets.lmcache_mp import model_name
 
 
 def _models_of(engine: KeyEngine) -> list[str]:
@@ -89,44 +72,15 @@ class _Metadata(KVConnectorMetadata):
     has_preempted: bool
 
 
-class _Lookups:
-    def __init__(self, server: Any) -> None:
-        self._server = server
-        self._asked: dict[str, _Address] = {}
-
-    def poll(self, session: str, keys: KeyChain, options: dict[str, Any]) -> int | None:
-        server = self._server
-        if session not in self._asked:
-            address = self._asked[session] = _address(keys, server.lmcache_tokens_per_chunk)
-            server.model_name = address.model
-            server.maybe_submit_lookup_request(session, address.tokens, address.salt, options)
-        hit: int | None = server.check_lookup_result(session)
-        return hit
-
-    def settle(self, session: str, keys: KeyChain, unlock: int | None, loads: bool) -> None:
-        server = self._server
-        address = self._asked.pop(session, None)
-        if unlock is None:
-            unlock = server.check_lookup_result(session)
-        if unlock is None:
-            server.end_session(session)  # waits until the server has the lookup
-        elif unlock and address is not None:
-            server.model_name = address.model
-            server.free_lookup_locks(address.tokens, 0, unlock, session, address.salt)
-        server.cleanup_lookup_result(session)
-
-
 class KeyEngineMPConnector(PlannedConnector):
     """Takes the place of `LMCacheMPConnector`, and reads the same `lmcache.mp.*` options."""
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any = None) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         transfer = vllm_config.kv_transfer_config
-        for setting, why in _UNSUPPORTED.items():
-            if transfer.get_from_extra_config(setting, False):
-                raise unsupported(setting, why)
+        entries = review_mp(transfer.kv_connector_extra_config, waived_names(vllm_config))
         options = Options.read(vllm_config)
-        is_scheduler = role == KVConnectorRole.SCHEDULER
+        self._lanes: dict[str, Any] = {}  # on the worker's side
         server = self._first = self._connect()
         self._chunk_size = server.lmcache_tokens_per_chunk
         settings = {
@@ -135,9 +89,10 @@ class KeyEngineMPConnector(PlannedConnector):
             "chunk_size": self._chunk_size,
             "world_size": server.world_size,
             "mla": False,  # the server's world size counts the copies already
+            **those_set(**entries._asdict()),
         }
         try:
-            if is_scheduler:
+            if self._is_scheduler:
                 self._start_scheduler(server, VLLMAdapter(vllm_config, **settings))
             else:
                 version = options.weight_version_file
@@ -179,7 +134,7 @@ class KeyEngineMPConnector(PlannedConnector):
                 n_servers=1,
             ),
         }
-        if self.role == KVConnectorRole.SCHEDULER:
+        if self._is_scheduler:
             return stock.LMCacheMPSchedulerAdapter([url], **arguments)
         return stock.LMCacheMPWorkerAdapter(url, **arguments)
 
@@ -187,7 +142,8 @@ class KeyEngineMPConnector(PlannedConnector):
         transfer = self._vllm_config.kv_transfer_config
         stores_decode = transfer.get_from_extra_config("lmcache.mp.save_decode_cache", False)
         policy = Policy(stores=transfer.is_kv_producer, stores_decode=stores_decode)
-        self._planner = Planner(adapter, _Lookups(server), policy, self._block_size)
+        self._lookups = MPLookups(server)
+        self._planner = Planner(adapter, self._lookups, policy, self._block_size)
         self._server = server
         self._prefetches = transfer.get_from_extra_config("lmcache.mp.eager_prefetch", False)
         self._engine = adapter.engine
@@ -202,12 +158,12 @@ class KeyEngineMPConnector(PlannedConnector):
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._planner.match(request, num_computed_tokens)
+        answer = super().get_num_new_matched_tokens(request, num_computed_tokens)
         engine = self.adapter.engine
         if engine is not self._engine:
             self._engine = engine
             self._models = _models_of(engine)
-        return tokens, tokens != 0
+        return answer
 
     def build_connector_meta(self, scheduler_output: Any) -> _Metadata:
         step = self._planner.step(scheduler_output)
@@ -217,7 +173,7 @@ class KeyEngineMPConnector(PlannedConnector):
         for admission in [*step.preempted, *(done for done in finished if not done.has_stored)]:
             self._end_sessions(admission)
         closed = [session for done in (*step.preempted, *finished) for session in done.sessions]
-        has_preempted = bool(getattr(scheduler_output, "preempted_req_ids", None))
+        has_preempted = bool(scheduler_output.preempted_req_ids)
         return _Metadata(step.loads, step.stores, self._models, closed, held, has_preempted)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
@@ -236,11 +192,11 @@ class KeyEngineMPConnector(PlannedConnector):
 
     def _end_sessions(self, admission: Admission) -> None:
         for session in admission.sessions:
-            self._server.end_session(session)
+            self._lookups.end_session(session)
 
     def _start_worker(self, engine: KeyEngine) -> None:
         self._models = _models_of(engine)
-        self._lanes: dict[str, Any] = {}
+        self._filling: dict[str, set[int]] = {}  # the blocks that each load writes, by session
         self._writers: dict[str, str] = {}  # the model under which each open session has stored
         self._closing: dict[str, set[str]] = {}  # by model
         self._held: dict[str, set[str]] = {}
@@ -267,8 +223,11 @@ class KeyEngineMPConnector(PlannedConnector):
 
     def handle_preemptions(self, kv_connector_metadata: Any) -> None:
         # Older releases pass the preempted ids, and call this only when there are some.
+        has_preempted = (
+            isinstance(kv_connector_metadata, set) or kv_connector_metadata.has_preempted
+        )
         for lane in self._lanes.values():
-            lane.handle_preemptions(getattr(kv_connector_metadata, "has_preempted", True))
+            lane.handle_preemptions(has_preempted)
 
     def bind_connector_metadata(self, connector_metadata: _Metadata) -> None:
         super().bind_connector_metadata(connector_metadata)
@@ -286,10 +245,8 @@ class KeyEngineMPConnector(PlannedConnector):
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         for load in self._get_connector_metadata().loads:
             lane, arguments = self._prepare(load)
+            self._filling[load.session] = load.blocks_from(load.start, self._block_size)
             lane.submit_retrieve_request(*arguments)
-
-    def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only once its load is whole."""
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
@@ -305,7 +262,7 @@ class KeyEngineMPConnector(PlannedConnector):
     def _prepare(self, transfer: Transfer) -> tuple[Any, tuple[Any, ...]]:
         from lmcache.integration.vllm.vllm_multi_process_adapter import LoadStoreOp
 
-        address = _address(transfer.keys, self._chunk_size)
+        address = wire_address(transfer.keys, self._chunk_size)
         inside = transfer.start % self._chunk_size
         start = transfer.start - inside
         lane = self._lane(address.model)
@@ -318,8 +275,11 @@ class KeyEngineMPConnector(PlannedConnector):
         loaded: set[str] = set()
         for model, lane in list(self._lanes.items()):
             stored, retrieved = lane.get_finished(self._closing.pop(model, set()))
-            self._failed_blocks |= lane.get_block_ids_with_load_errors()
-            loaded |= {request_of_session(session) for session in retrieved or ()}
+            failed = lane.get_block_ids_with_load_errors()
+            for session in retrieved or ():
+                # LMCache also blames the blocks that the first chunk shares with other requests.
+                self._failed_blocks |= failed & self._filling.pop(session)
+                loaded.add(request_of_session(session))
             for session in stored or ():
                 self._writers.pop(session, None)
             is_idle = not lane.retrieve_futures and model not in self._writers.values()
@@ -333,9 +293,10 @@ class KeyEngineMPConnector(PlannedConnector):
         return sent, loaded
 
     def shutdown(self) -> None:
-        if self.role == KVConnectorRole.SCHEDULER:
+        if self._is_scheduler:
+            self._lookups.close()
             self.adapter.close()
-        for lane in getattr(self, "_lanes", {}).values():
+        for lane in self._lanes.values():
             lane.shutdown()
         if self._first is not None:
             self._first.shutdown()

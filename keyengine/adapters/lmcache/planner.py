@@ -9,9 +9,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from keyengine.adapters.lmcache.foreign_blocks import ForeignBlocks
+from keyengine.adapters.lmcache.releases import reads_no_external_kv, resumed_requests
+from keyengine.adapters.lmcache.settings import check_request_options
 from keyengine.adapters.vllm import RequestKeys, VLLMAdapter
 from keyengine.adapters.vllm.interface import VLLMRequest
 from keyengine.adapters.vllm.requests import lmcache_options
+from keyengine.errors import IdentityError
 from keyengine.key import KeyChain
 
 _NULL_BLOCK = 0
@@ -28,10 +32,19 @@ class Transfer(NamedTuple):
     blocks: list[int]
     options: dict[str, Any]
 
+    def blocks_from(self, token: int, block_size: int) -> set[int]:
+        """The blocks that a load leaves unfilled if it gets no further than `token`."""
+        if token >= self.end:
+            return set()
+        return set(self.blocks[token // block_size :]) - {_NULL_BLOCK}
+
 
 class Lookups(Protocol):
     def poll(self, session: str, keys: KeyChain, options: dict[str, Any]) -> int | None:
         """Start a lookup or go on with it. The tokens that it found and locked, once known."""
+
+    def unlock_tail(self, session: str, start: int, end: int) -> None:
+        """Unlock the tokens that a lookup found past the end of its load."""
 
     def settle(self, session: str, keys: KeyChain, unlock: int | None, loads: bool) -> None:
         """End a lookup, and unlock its first `unlock` tokens: None if it gave no answer yet."""
@@ -60,9 +73,11 @@ class Admission:
     stored: dict[int, int] = field(default_factory=dict)
     blocks: list[int] = field(default_factory=list)
     local_tokens: int = 0
+    loaded_tokens: int = 0
     offered: int = 0
     is_allocated: bool = False
-    has_loaded: bool = False
+    has_run: bool = False
+    is_foreign: bool = False  # its KV is not known to be what its keys name
     has_stored: bool = False
     sessions: set[str] = field(default_factory=set)
     nonce: str = field(default_factory=lambda: secrets.token_hex(8))
@@ -81,9 +96,11 @@ def request_of_session(session: str) -> str:
     return request_id
 
 
-class _Tracked(NamedTuple):
+@dataclass
+class _Tracked:
     request: VLLMRequest
     keys: RequestKeys
+    is_counted: bool = False  # among the bypasses
 
 
 class Step(NamedTuple):
@@ -103,6 +120,7 @@ class Planner:
         self._config = adapter.engine.config
         self._requests: dict[str, _Tracked] = {}
         self._admissions: dict[str, Admission] = {}
+        self._foreign = ForeignBlocks()
         self._loads: list[Transfer] = []
         self._preempted: list[Admission] = []
 
@@ -117,7 +135,7 @@ class Planner:
                     admission.hits[keys.schema] = hit
         if len(admission.hits) < len(admission.reads):
             return None
-        if not admission.reads or getattr(request, "skip_reading_prefix_cache", False):
+        if not admission.reads:
             return 0
         policy = self._policy
         hit = max(admission.hits.values())
@@ -144,7 +162,7 @@ class Planner:
         end = next(end for _, end in keys.spans if end >= start + external_tokens)
         load = self._transfer(request, admission, keys, start, end)
         self._loads.append(load)
-        admission.has_loaded = True
+        admission.loaded_tokens = external_tokens
         self._settle(admission, load)
 
     def step(self, output: Any) -> Step:
@@ -170,11 +188,13 @@ class Planner:
         request_id = request.request_id
         if request_id not in self._requests:
             self._requests[request_id] = _Tracked(request, self.adapter.track(request))
-        reads = self._requests[request_id].keys.start(local_tokens).reads
-        reads = tuple(keys for keys in reads if len(keys))
+        tracked = self._requests[request_id]
+        reads = tuple(keys for keys in tracked.keys.start(local_tokens).reads if len(keys))
+        if reads_no_external_kv(request) or self._has_refused_options(tracked):
+            reads = ()
         admission = self._admissions.get(request_id)
         if admission is not None:
-            if admission.has_loaded and admission.preemptions == request.num_preemptions:
+            if admission.loaded_tokens and admission.preemptions == request.num_preemptions:
                 # vLLM asks again because the load failed. Another hit would fail the same way.
                 reads = ()
             elif not admission.is_allocated:
@@ -190,31 +210,68 @@ class Planner:
     def _settle(self, admission: Admission, load: Transfer | None = None) -> None:
         """A load unlocks the chunks that it reads. All others are unlocked here."""
         for keys in admission.reads:
+            session = admission.session(keys)
             hit = admission.hits.get(keys.schema)
-            is_loaded = load is not None and load.keys is keys
-            unlock = self._floor(admission.local_tokens) if is_loaded else hit
-            self._lookups.settle(admission.session(keys), keys, unlock, is_loaded)
+            if load is None or load.keys is not keys:
+                self._lookups.settle(session, keys, hit, False)
+                continue
+            if hit is not None and hit > load.end:
+                self._lookups.unlock_tail(session, load.end, hit)
+            self._lookups.settle(session, keys, self._floor(load.start), True)
         admission.reads = ()
 
     def _follow_blocks(self, output: Any) -> Iterator[tuple[str, int]]:
         for new in output.scheduled_new_reqs:
             if admission := self._admissions.get(new.req_id):
-                admission.blocks = list(new.block_ids[0])
+                self._place(admission, new.block_ids[0], new.num_computed_tokens)
                 yield new.req_id, new.num_computed_tokens
         cached = output.scheduled_cached_reqs
-        # Later releases list a resumed request with the new ones.
-        resumed = getattr(cached, "resumed_req_ids", ())
+        resumed = resumed_requests(cached)
         for request_id, added, computed in zip(
             cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True
         ):
             if admission := self._admissions.get(request_id):
+                blocks = added[0] if added else []
                 if request_id in resumed:
-                    admission.blocks = []
-                admission.blocks += added[0] if added else ()
+                    self._place(admission, blocks, computed)
+                else:
+                    admission.blocks += blocks
+                    self._foreign.note_written(blocks, is_foreign=admission.is_foreign)
                 yield request_id, computed
 
+    def _place(self, admission: Admission, blocks: list[int], computed: int) -> None:
+        """A request starts to run on `blocks`, which hold `computed` tokens already."""
+        admission.blocks = list(blocks)
+        shared = admission.local_tokens // self._block_size
+        tracked = self._requests[admission.request_id]
+        if not admission.has_run:
+            admission.has_run = True
+            # vLLM leaves the last, partial block of its own hit out of `local_tokens`.
+            known = admission.local_tokens + admission.loaded_tokens + self._block_size - 1
+            if computed > known or self._foreign.holds_any(blocks[:shared]):
+                admission.is_foreign = True
+                self._count(tracked, _foreign_kv())
+        # A streaming request comes here with each part, and a part brings its own options.
+        admission.is_foreign |= self._has_refused_options(tracked)
+        self._foreign.note_written(blocks[shared:], is_foreign=admission.is_foreign)
+
+    def _has_refused_options(self, tracked: _Tracked) -> bool:
+        try:
+            if options := lmcache_options(tracked.request):
+                check_request_options(options, self._config.waive)
+        except IdentityError as error:
+            self._count(tracked, error)
+            return True
+        return False
+
+    def _count(self, tracked: _Tracked, cause: IdentityError) -> None:
+        if not tracked.is_counted:
+            tracked.is_counted = True
+            self.adapter.shared.bypasses.record(cause)
+
     def _stores(self, request_id: str, computed: int) -> list[Transfer]:
-        (request, keys) = self._requests[request_id]
+        tracked = self._requests[request_id]
+        request = tracked.request
         admission = self._admissions[request_id]
         policy = self._policy
         prompt = request.num_prompt_tokens
@@ -224,7 +281,7 @@ class Planner:
             ready = min(ready, prompt)
         if not (self._config.partial_chunks and ready == prompt):
             ready = self._floor(ready)
-        if ready <= admission.offered or not policy.stores:
+        if ready <= admission.offered or admission.is_foreign or not policy.stores:
             return []
         admission.offered = ready
         options = lmcache_options(request)
@@ -235,7 +292,7 @@ class Planner:
         if isinstance(most, int) and most < ready:
             ready = self._floor(most)
         stores = []
-        for chain in keys.plan().writes:
+        for chain in tracked.keys.plan().writes:
             stored = admission.stored.get(chain.schema, 0)
             end = max((end for _, end in chain.spans if end <= ready), default=0)
             if end > stored:
@@ -256,6 +313,14 @@ class Planner:
 
     def _floor(self, tokens: int) -> int:
         return max(tokens - tokens % self._config.chunk_size, 0)
+
+
+def _foreign_kv() -> IdentityError:
+    return IdentityError(
+        "the request stands on KV that another connector loaded, or that a refused request "
+        "computed, so nothing of it is stored",
+        reason="foreign_kv",
+    )
 
 
 def _first_keys(chains: tuple[KeyChain, ...]) -> list[list[str]]:

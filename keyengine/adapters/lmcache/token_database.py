@@ -6,6 +6,7 @@ So the keys ride on the token list itself. Only the lookup socket has no tokens;
 """
 
 import json
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -13,12 +14,14 @@ from lmcache.inprocess.v1.token_database import TokenDatabase
 from lmcache.utils import CacheEngineKey
 
 from keyengine._util.dtypes import canonical_dtype
+from keyengine.adapters.lmcache.settings import keyed_settings
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError, IdentityError, RequestError
 from keyengine.key import KeyChain
 from keyengine.request import TAG_PREFIX, Request
 from keyengine.targets.lmcache_inprocess import InProcessAddress, address_of
 
+_logger = logging.getLogger("keyengine")
 _LOOKUP_FIELD = "keyengine.chain"
 
 
@@ -50,6 +53,11 @@ class KeyedTokens(list[int]):
 
     def copy(self) -> "KeyedTokens":
         return KeyedTokens(self, self.chain)
+
+
+def blank_tokens(chain: InProcessAddress, count: int) -> KeyedTokens:
+    """With the keys given, LMCache reads only the length of the tokens."""
+    return KeyedTokens(bytes(count), chain)
 
 
 class ChainDatabase(TokenDatabase):
@@ -124,6 +132,13 @@ class KeyEngineTokenDatabase(ChainDatabase):
                 raise ConfigError(
                     f"the keyengine config has {name} = {getattr(ours, name)!r}, but this LMCache "
                     f"engine needs {value!r}; change one of them"
+                )
+        for name in keyed_settings(config):
+            if name not in ours.namespace and name not in ours.layout:
+                _logger.warning(
+                    "%s changes the stored KV, and the keyengine config does not name it; add it "
+                    "to [namespace], unless every engine on this store sets it alike",
+                    name,
                 )
 
     def _key_plain_tokens(self, tokens: Any, request_configs: dict[str, Any]) -> InProcessAddress:
