@@ -9,6 +9,7 @@ from keyengine.adapters.vllm.options import Options, write_config
 from keyengine.adapters.vllm.request_keys import RequestKeys
 from keyengine.adapters.vllm.shared import SchedulerState
 from keyengine.engine import KeyEngine
+from keyengine.errors import printable
 from keyengine.legacy.phases import PhasePolicy
 
 _logger = logging.getLogger("keyengine")
@@ -18,17 +19,25 @@ class VLLMAdapter:
     """Make one when the scheduler starts. It raises `ConfigError` for settings that are unsafe.
 
     It reads the `keyengine.*` options of `kv_connector_extra_config`. `fixed` holds the settings
-    that the cache decides, and `legacy` the defaults of the [legacy] table. For one thread.
+    that the cache decides, and `legacy` the defaults of the [legacy] table. `kv_cache_config` is
+    what vLLM gives the connector. For one thread.
     """
 
     def __init__(
-        self, vllm_config: Any, *, legacy: Mapping[str, Any] | None = None, **fixed: Any
+        self,
+        vllm_config: Any,
+        *,
+        legacy: Mapping[str, Any] | None = None,
+        kv_cache_config: Any = None,
+        **fixed: Any,
     ) -> None:
         options = Options.read(vllm_config)
+        unversioned = make_engine(vllm_config, legacy, kv_cache_config=kv_cache_config, **fixed)
         # For `RequestKeys`; no part of the public surface.
-        self.shared = SchedulerState(make_engine(vllm_config, legacy, **fixed), options)
+        self.shared = SchedulerState(vllm_config, unversioned, options)
         engine = self.engine
         _announce(engine)
+        _warn_of_media_ids(vllm_config.model_config, engine)
         if options.write_config is not None:
             write_config(engine.config, options.write_config)
 
@@ -57,6 +66,7 @@ class VLLMAdapter:
         """Call from the connector's `reset_cache`. vLLM cannot reset while a request holds KV."""
         if not any(request.num_computed_tokens for request in self.shared.running.values()):
             self.shared.prefix_cache.clear()
+            self.shared.suspects.clear()
 
     def close(self) -> None:
         """Close the request log, if there is one."""
@@ -74,4 +84,15 @@ def _announce(engine: KeyEngine) -> None:
         _logger.warning(
             "phase 'dual' reads no legacy entry, since legacy.clean_for is not %r",
             engine.namespace_id,
+        )
+
+
+def _warn_of_media_ids(model: Any, engine: KeyEngine) -> None:
+    media = model.multimodal_config
+    takes_media = media is not None and not getattr(media, "language_model_only", False)
+    if takes_media and model.model != engine.config.model:
+        _logger.warning(
+            "vLLM hashes the model's path into each media id, so from its first media item on a "
+            "prompt is shared only with engines that load the model from %s; mount each copy there",
+            printable(model.model),
         )

@@ -12,7 +12,11 @@ from keyengine.legacy.phases import PhasePolicy
 
 
 def make_engine(
-    vllm_config: Any, legacy: Mapping[str, Any] | None = None, **fixed: Any
+    vllm_config: Any,
+    legacy: Mapping[str, Any] | None = None,
+    *,
+    kv_cache_config: Any = None,
+    **fixed: Any,
 ) -> KeyEngine:
     """The engine that the connector's options describe. `legacy` holds defaults for [legacy]."""
     options = Options.read(vllm_config)
@@ -25,7 +29,7 @@ def make_engine(
                 f"LMCache's {legacy['path']!r} path; remove the setting"
             )
         settings["legacy"] = {**legacy, **stated}
-    engine = KeyEngine(to_config(vllm_config, settings, **fixed))
+    engine = KeyEngine(to_config(vllm_config, settings, kv_cache_config=kv_cache_config, **fixed))
     if engine.config.separator:
         raise ConfigError("vLLM reuses prefixes only; remove separator from the keyengine config")
     if options.weight_version_file is None:

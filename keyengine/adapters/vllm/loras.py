@@ -16,7 +16,7 @@ def lora_on_disk(lora_request: LoRARequest) -> LoRA:
     """Named by its files as they are now, which need not be what the engine has loaded."""
     folder = _find_folder(lora_request)
     digest = None if folder is None else LoRAFiles.now(folder).digest()
-    return LoRA(lora_request.lora_name, digest)
+    return LoRA(lora_request.lora_name, _as_read(digest, lora_request))
 
 
 def loaded_lora(lora_request: LoRARequest, watch: LoRAWatch) -> LoRA:
@@ -24,7 +24,14 @@ def loaded_lora(lora_request: LoRARequest, watch: LoRAWatch) -> LoRA:
     digest = watch.follow_files(
         lora_request.lora_int_id, lora_request.lora_path, lambda: _folder(lora_request), name
     )
-    return LoRA(name, digest)
+    return LoRA(name, _as_read(digest, lora_request))
+
+
+def _as_read(digest: str | None, lora_request: LoRARequest) -> str | None:
+    """A request can say that the experts' weights are fused, and vLLM then reads them otherwise."""
+    if digest is not None and getattr(lora_request, "is_3d_lora_weight", False):
+        return f"{digest}:3d"
+    return digest
 
 
 def _folder(lora_request: LoRARequest) -> Path:

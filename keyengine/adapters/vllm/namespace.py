@@ -1,15 +1,19 @@
 """From a `VllmConfig` to a keyengine config: whatever changes KV, and whatever is unsafe."""
 
-import hashlib
-import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from keyengine.adapters.common.hf_config import rope_as_stated
+from keyengine.adapters.common.census import Census, Kind
 from keyengine.adapters.common.namespace import NamespaceBuilder
-from keyengine.adapters.common.revision import Checkpoint, fingerprint, first_commit
+from keyengine.adapters.common.revision import content_digest
 from keyengine.adapters.common.spelling import AS_TEXT, those_set
-from keyengine.config import Config, ConfigSource
+from keyengine.adapters.vllm import checkpoints
+from keyengine.adapters.vllm.reuse import refuse_unless_reusable
+from keyengine.adapters.vllm.rope import rope_entries
+from keyengine.adapters.vllm.settings import Departures
+from keyengine.adapters.vllm.storage import Storage
+from keyengine.config import Config, ConfigSource, read_settings
 from keyengine.errors import ConfigError
 
 _MEDIA_OPTIONS = (
@@ -18,24 +22,59 @@ _MEDIA_OPTIONS = (
     "mm_processor_kwargs",
     "video_pruning_rate",
 )
+_TABLES = ("namespace", "layout")
 
 
-def to_config(vllm_config: Any, settings: "ConfigSource | None" = None, **fixed: Any) -> Config:
+def to_config(
+    vllm_config: Any,
+    settings: "ConfigSource | None" = None,
+    *,
+    kv_cache_config: Any = None,
+    **fixed: Any,
+) -> Config:
     """The config of an engine. `settings` adds to it, and may not contradict it.
 
-    `fixed` holds what the cache behind the connector decides, such as `chunk_size`.
+    `kv_cache_config` is what vLLM gives a connector, and shows what the workers resolved. `fixed`
+    holds what the cache behind the connector decides, such as `chunk_size`.
     """
+    refuse_unless_reusable(vllm_config, kv_cache_config)
     _refuse_counter_ids(vllm_config)
-    builder = NamespaceBuilder(settings, AS_TEXT)
-    builder.name_weights(_checkpoint(vllm_config.model_config))
+    given = {} if settings is None else read_settings(settings)
+    stated = {name: value for name, value in given.items() if value is not None}
+    departures = Departures(vllm_config)
+    storage = Storage(vllm_config, kv_cache_config, departures)
+    target = checkpoints.target_checkpoint(vllm_config, stated)
+
+    builder = NamespaceBuilder(stated, AS_TEXT)
+    builder.name_weights(target)
     builder.require(
-        kv_dtype=_storage_dtype(vllm_config),
+        kv_dtype=storage.dtype,
         lookahead=_lookahead(vllm_config),
         world_size=vllm_config.parallel_config.world_size,
     )
-    builder.add_to_namespace(**_namespace(vllm_config))
-    builder.add_to_layout(**_layout(vllm_config))
-    builder.require(**fixed)
+    builder.add_to_namespace(
+        **_model(vllm_config),
+        **storage.namespace(),
+        **_kernels(vllm_config.model_config, storage, departures),
+        **_media(vllm_config.model_config, departures),
+        lora=_lora_options(vllm_config.lora_config, vllm_config.model_config),
+        draft=checkpoints.draft_entry(vllm_config, target, stated),
+    )
+    builder.add_to_layout(**storage.layout())
+    if checkpoints.has_draft_kv(vllm_config.speculative_config):
+        builder.add_to_namespace(draft_options=departures.behind("namespace.draft_options"))
+        builder.add_to_layout(draft_ranks=_draft_ranks(vllm_config))
+    builder.review(Census.of("vllm"), Kind.SETTING, departures.settings)
+    builder.review(Census.of("vllm"), Kind.ENVIRONMENT, departures.variables)
+    return _build(builder, fixed)
+
+
+def _build(builder: NamespaceBuilder, fixed: Mapping[str, Any]) -> Config:
+    """The cache's own entries of a table go beside the engine's."""
+    builder.require(**{name: value for name, value in fixed.items() if name not in _TABLES})
+    config = builder.build()
+    for table in fixed.keys() & _TABLES:
+        builder.require(**{table: {**getattr(config, table), **fixed[table]}})
     return builder.build()
 
 
@@ -52,129 +91,88 @@ def _refuse_counter_ids(vllm_config: Any) -> None:
         )
 
 
-def _checkpoint(model_config: Any) -> Checkpoint:
-    source = getattr(model_config, "model_weights", None) or model_config.model
-    if os.path.exists(source):
-        return Checkpoint(source, infer=lambda: fingerprint(Path(source)))
-    commit = first_commit(
-        getattr(model_config.revision, "resolved", None),
-        getattr(model_config.hf_config, "_commit_hash", None),
-        model_config.revision,
-    )
-    return Checkpoint(source, commit)
-
-
-def _storage_dtype(vllm_config: Any) -> str:
-    from vllm.utils.torch_utils import get_kv_cache_torch_dtype
-
-    cache_dtype = vllm_config.cache_config.cache_dtype
-    return str(get_kv_cache_torch_dtype(cache_dtype, vllm_config.model_config.dtype))
-
-
 def _lookahead(vllm_config: Any) -> int:
     speculation = vllm_config.speculative_config
     if speculation is None:
         return 0
-    if hasattr(speculation, "speculator_config"):
+    speculator = getattr(speculation, "speculator_config", None)
+    if hasattr(speculator, "num_hash_lookahead_tokens"):
         return int(speculation.speculator_config.num_hash_lookahead_tokens)
+    # From 0.32 on, each module of an MTP draft reads one token further.
+    if hasattr(vllm_config, "num_prefill_lookahead_tokens"):
+        return int(vllm_config.num_prefill_lookahead_tokens)
     return 1 if speculation.use_eagle() else 0
 
 
-def _namespace(vllm_config: Any) -> dict[str, Any]:
+def _model(vllm_config: Any) -> dict[str, Any]:
     """Settings at their defaults are left out, so that a new vLLM field renames nothing."""
     model = vllm_config.model_config
-    cache = vllm_config.cache_config
-    is_quantized = cache.cache_dtype not in ("auto", "float16", "bfloat16")
     overrides = model.hf_overrides
+    implementation = getattr(model, "model_impl", "auto")
     return those_set(
-        dtype=None if str(model.dtype) == _storage_dtype(vllm_config) else str(model.dtype),
-        kv_format=is_quantized and {"fp8": "fp8_e4m3"}.get(cache.cache_dtype, cache.cache_dtype),
-        kv_format_skips=getattr(cache, "kv_cache_dtype_skip_layers", None),
-        kv_scales_calculated=getattr(cache, "calculate_kv_scales", False),
-        kv_sharing_fast_prefill=getattr(cache, "kv_sharing_fast_prefill", False),
+        kv_sharing_fast_prefill=getattr(vllm_config.cache_config, "kv_sharing_fast_prefill", False),
         quantization=model.quantization,
         quantization_config=getattr(model, "quantization_config", None),
-        rope=_rope(model),
-        hf_overrides=_hf_settings(model) if callable(overrides) else overrides,
-        hf_config_path=model.hf_config_path,
-        code_revision=model.code_revision,
+        **rope_entries(model),
+        # What a function did can be told only from the whole result.
+        hf_overrides=checkpoints.settings_digest(model) if callable(overrides) else overrides,
+        hf_config_path=model.hf_config_path and checkpoints.settings_digest(model),
+        code_revision=checkpoints.code_commit(model),
         model_class_overrides=getattr(model, "model_class_overrides", None),
+        model_impl=implementation not in ("auto", "vllm") and implementation,
         converted_to=model.convert_type != "none" and model.convert_type,
         no_sliding_window=model.disable_sliding_window,
         dummy_weights=vllm_config.load_config.load_format == "dummy",
-        draft=_draft(vllm_config.speculative_config),
-        media=_media_options(model.multimodal_config),
-        lora=_lora_options(vllm_config.lora_config, model),
+        weight_files=checkpoints.weight_files(vllm_config.load_config),
     )
 
 
-def _rope(model: Any) -> dict[str, Any]:
-    text = model.hf_text_config
-    rope = rope_as_stated(text)
-    if rope.get("rope_type") == "longrope":
-        # vLLM picks the long or the short factors once, from the longest prompt that it allows.
-        field = "original_max_position_embeddings"
-        original = rope.get(field) or getattr(text, field, 0)
-        rope["uses_long_factors"] = model.max_model_len > original
-    return rope
-
-
-def _hf_settings(model: Any) -> str:
-    """What a function given as hf_overrides did can be told only from the whole result."""
-    settings = model.hf_config.to_dict()
-    for provenance in ("_name_or_path", "transformers_version"):
-        settings.pop(provenance, None)
-    return hashlib.sha256(AS_TEXT.text(settings).encode()).hexdigest()
-
-
-def _draft(speculation: Any) -> dict[str, Any]:
-    """A draft model's layers are stored with the target's. N-gram drafting has none."""
-    draft = speculation and speculation.draft_model_config
-    if not draft or speculation.method in ("ngram", "ngram_gpu", "suffix"):
-        return {}
-    checkpoint = _checkpoint(draft)
+def _kernels(model: Any, storage: Storage, departures: Departures) -> dict[str, Any]:
+    """A choice of kernel counts only where it can change a precision, or is foreign code."""
+    prefill = departures.settings.get("attention_config.mla_prefill_backend")
+    workers = departures.behind("namespace.worker")
     return those_set(
-        method=speculation.method,
-        model=checkpoint.model,
-        revision=checkpoint.revision(),
-        quantization=draft.quantization,
+        quantized_kernels=model.quantization and departures.behind("namespace.quantized_kernels"),
+        quantized_attention=storage.is_quantized
+        and departures.behind("namespace.quantized_attention"),
+        fp8_prefill=prefill is not None and "FP8" in prefill.name,
+        worker={name: cls for name, cls in workers.items() if not str(cls).startswith("vllm")},
     )
 
 
-def _media_options(media: Any) -> dict[str, Any]:
+def _media(model: Any, departures: Departures) -> dict[str, Any]:
     """vLLM's media ids cover a request's own options, but not the engine's."""
+    media = model.multimodal_config
+    if media is None:
+        return {}
     options = those_set(**{name: getattr(media, name, None) for name in _MEDIA_OPTIONS})
     if "video_pruning_rate" in options:
         options |= those_set(video_pruning_method=getattr(media, "video_pruning_method", None))
-    return options
+    if scales := getattr(media, "mm_encoder_fp8_scale_path", None):
+        options["mm_encoder_fp8_scales"] = content_digest(Path(scales))
+    return {"media": options, "media_decoding": departures.behind("namespace.media_decoding")}
 
 
 def _lora_options(lora: Any, model: Any) -> dict[str, Any]:
     """Whatever makes the same LoRA's files give other KV."""
     if lora is None:
         return {}
+    targets = sorted(getattr(lora, "target_modules", None) or ())
     return those_set(
         dtype=lora.lora_dtype not in ("auto", model.dtype) and lora.lora_dtype,
-        target_modules=sorted(getattr(lora, "target_modules", None) or ()),
+        target_modules=targets,
         towers=getattr(lora, "enable_tower_connector_lora", False),
+        embeddings=not targets and getattr(lora, "enable_embedding_modules", False),
+        mixed_moe_format=getattr(lora, "enable_mixed_moe_lora_format", False),
+        shared_moe_factors=getattr(lora, "enable_moe_shared_loras", False),
     )
 
 
-def _layout(vllm_config: Any) -> dict[str, Any]:
-    parallel = vllm_config.parallel_config
-    cache = vllm_config.cache_config
-    device = vllm_config.device_config.device_type
-    split = {
-        "pipeline": parallel.pipeline_parallel_size,
-        "decode_context": getattr(parallel, "decode_context_parallel_size", 1),
-        "prefill_context": getattr(parallel, "prefill_context_parallel_size", 1),
-        "interleave": getattr(parallel, "cp_kv_cache_interleave_size", 1),
-    }
-    return those_set(
-        device=device,
-        kv_layout=getattr(cache, "kv_cache_layout", None),
-        # A CPU block has no token axis, so its size decides the order of the bytes.
-        block_size=device == "cpu" and cache.block_size,
-        parallel={name: size for name, size in split.items() if size > 1},
-        layer_partition=split["pipeline"] > 1 and os.environ.get("VLLM_PP_LAYER_PARTITION"),
-    )
+def _draft_ranks(vllm_config: Any) -> dict[str, int]:
+    """Those that are not the target's."""
+    ranks = {}
+    for split in ("tensor_parallel_size", "decode_context_parallel_size"):
+        size = getattr(vllm_config.speculative_config, f"draft_{split}", None)
+        if size is not None and size != getattr(vllm_config.parallel_config, split):
+            ranks[split] = size
+    return ranks

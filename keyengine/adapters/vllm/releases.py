@@ -1,4 +1,4 @@
-"""Where the requests of vLLM's releases differ."""
+"""Where vLLM's releases differ."""
 
 import re
 from collections.abc import Sequence
@@ -27,6 +27,16 @@ class Release(NamedTuple):
     def prefix_cache_knows_lora_paths(self) -> bool:
         """Earlier releases file a LoRA's KV under its name alone."""
         return self >= (0, 32)
+
+    @property
+    def stated_kv_format_wins(self) -> bool:
+        """Earlier releases store fp8 whenever the checkpoint has KV scales."""
+        return self >= (0, 32)
+
+    @property
+    def rocm_packs_keys_by_default(self) -> bool:
+        """Later releases keep ROCm's own attention kernel away from connectors."""
+        return (0, 18) < self < (0, 32)
 
 
 def tokens_of(request: VLLMRequest) -> Sequence[int]:

@@ -5,6 +5,7 @@ import logging
 from typing import Any, Protocol
 
 from keyengine.adapters.vllm.interface import VLLMRequest
+from keyengine.adapters.vllm.screening import check_pooling
 from keyengine.adapters.vllm.shared import SchedulerState
 from keyengine.adapters.vllm.tracking import RequestTracker, logged_request
 from keyengine.adapters.vllm.weights import Weights
@@ -26,7 +27,7 @@ class _State(enum.Enum):
 
     NEW = enum.auto()
     CACHING = enum.auto()
-    # It stands on KV from vLLM's prefix cache that other weights may have made.
+    # It stands on KV from vLLM's prefix cache that its keys may not describe.
     READ_ONLY = enum.auto()
     BYPASSING = enum.auto()
 
@@ -41,20 +42,26 @@ class RequestKeys:
         self._weights: Weights | None = None
         self._tracker: RequestTracker | None = None
         self._first_refusal: str | None = None
+        self._local_hit_tokens = 0
         self._schemas_read: set[int] = set()
         self._shared.running[self] = self._source
 
     def start(self, local_hit_tokens: int = 0) -> Plan:
         """The plan of a request that holds no KV of its own yet: a new one, or a preempted one.
 
-        `local_hit_tokens` is what vLLM's own prefix cache gives it. If other weights may have
-        made that KV, the plan writes nothing.
+        `local_hit_tokens` is what vLLM's own prefix cache gives it. If other weights or a refused
+        request may have made that KV, the plan writes nothing.
         """
         lora_request = self._source.lora_request
         prefix_cache = self._shared.prefix_cache
+        self._local_hit_tokens = local_hit_tokens
+        refusal = self._screen()
         weights = None
         try:
             weights = self._shared.weights.identify(lora_request)
+            if refusal is not None:
+                raise refusal
+            check_pooling(self._source)
             self._track(weights)
         except KeyEngineError as error:
             self._enter(_State.BYPASSING, error)
@@ -64,12 +71,17 @@ class RequestKeys:
         self._state = _State.CACHING
         if local_hit_tokens and prefix_cache.is_mixed(lora_request):
             self._enter(_State.READ_ONLY, _stale_prefix_cache())
+        elif local_hit_tokens and self._shared.suspects.are_in_hit(self._source, local_hit_tokens):
+            self._enter(_State.READ_ONLY, _suspect_prefix())
         return self._current_plan()
 
     def plan(self) -> Plan:
         """The plan for the tokens that the request has now. Ask again before each store."""
         if self._state is _State.NEW:
             return self.start(self._source.num_computed_tokens)
+        # Each part of a streaming request has parameters of its own.
+        if self._source.resumable and (refusal := self._screen()):
+            self._enter(_State.BYPASSING, refusal)
         if self._state is _State.BYPASSING:
             return _BYPASS
         lora_request = self._source.lora_request
@@ -85,6 +97,7 @@ class RequestKeys:
     def finish(self) -> None:
         """Call when the request ends. It goes to the request log, if there is one."""
         self._shared.running.pop(self, None)
+        self._shared.suspects.release(self)
         log = self._shared.log
         if log is None:
             return
@@ -96,10 +109,19 @@ class RequestKeys:
         except KeyEngineError as error:
             _logger.warning("a request is missing from the request log: %s", error)
 
+    def _screen(self) -> IdentityError | None:
+        try:
+            self._shared.screen.check(self._source)
+        except IdentityError as refusal:
+            self._shared.suspects.note(self, self._source, self._local_hit_tokens)
+            return refusal
+        return None
+
     def _track(self, weights: Weights) -> None:
         if self._tracker is None or weights != self._weights:
             self._tracker = None
-            self._tracker = RequestTracker(self._source, weights, self._shared.release)
+            shared = self._shared
+            self._tracker = RequestTracker(self._source, weights, shared.release, shared.screen)
             self._weights = weights
 
     def _current_plan(self) -> Plan:
@@ -131,6 +153,14 @@ def _stale_prefix_cache() -> IdentityError:
         "vLLM's prefix cache may hold KV of earlier weights, so nothing built on it is stored; "
         "reset the prefix cache together with the connector's",
         reason="stale_prefix_cache",
+    )
+
+
+def _suspect_prefix() -> IdentityError:
+    return IdentityError(
+        "vLLM's prefix cache may hold KV that a refused request computed for this prompt, so "
+        "nothing built on it is stored; reset the prefix cache together with the connector's",
+        reason="suspect_prefix",
     )
 
 

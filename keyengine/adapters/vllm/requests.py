@@ -1,9 +1,10 @@
 """Reads a `vllm.v1.request.Request`."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from keyengine.adapters.vllm.fields import LMCACHE_PREFIX, check_fields
 from keyengine.adapters.vllm.interface import MediaFeature, VLLMRequest
 from keyengine.adapters.vllm.loras import lora_on_disk
 from keyengine.adapters.vllm.releases import token_mask_of, tokens_of
@@ -16,11 +17,12 @@ _FIELDS = ("all_token_ids", "mm_features", "lora_request", "cache_salt", "prompt
 _CONTENT_HASH = re.compile(r"[0-9a-f]{64}|[0-9a-f]{128}")
 
 
-def to_request(engine_request: Any) -> Request:
+def to_request(engine_request: Any, *, waive: Collection[str] = ()) -> Request:
     """The prompt, the output so far, and all their identity.
 
     A LoRA is named by the digest of its files as they are now, or by its name if its path is
     no folder here. Only `VLLMAdapter` knows whether those files are what the engine has loaded.
+    A field that may change KV and is in no key is refused, unless it is unlisted and in `waive`.
     """
     for field in _FIELDS:
         if not hasattr(engine_request, field):
@@ -28,6 +30,7 @@ def to_request(engine_request: Any) -> Request:
                 f"the request is {quote(engine_request)}, which has no {field}; pass a "
                 "vllm.v1.request.Request"
             )
+    check_fields(engine_request, waive)
     lora_request = engine_request.lora_request
     return read_request(engine_request, lora_request and lora_on_disk(lora_request))
 
@@ -78,4 +81,4 @@ def lmcache_options(engine_request: VLLMRequest) -> dict[str, Any]:
     params = arguments.get("kv_transfer_params") if isinstance(arguments, Mapping) else None
     if not isinstance(params, Mapping):
         return {}
-    return {name: value for name, value in params.items() if str(name).startswith("lmcache.")}
+    return {name: value for name, value in params.items() if str(name).startswith(LMCACHE_PREFIX)}

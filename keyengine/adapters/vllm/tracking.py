@@ -5,6 +5,7 @@ from typing import Any
 from keyengine.adapters.vllm.interface import VLLMRequest
 from keyengine.adapters.vllm.releases import Release
 from keyengine.adapters.vllm.requests import lmcache_options, read_media, read_request
+from keyengine.adapters.vllm.screening import Screen
 from keyengine.adapters.vllm.weights import Weights
 from keyengine.errors import IdentityError
 from keyengine.legacy.plan import Plan
@@ -15,13 +16,16 @@ from keyengine.request.identity import LoRA, Media
 class RequestTracker:
     """Of no further use once it has raised."""
 
-    def __init__(self, source: VLLMRequest, weights: Weights, release: Release) -> None:
+    def __init__(
+        self, source: VLLMRequest, weights: Weights, release: Release, screen: Screen
+    ) -> None:
         self._source = source
         self._mark_uuids = not release.marks_client_uuids
         self._prompt_tokens = source.num_prompt_tokens
         self._media_count = len(source.mm_features)
         self._tags = _tags(source)
         request = read_request(source, weights.lora, mark_uuids=self._mark_uuids)
+        screen.check_placeholders(request, self._prompt_tokens)
         self._tracker = weights.engine.track(request)
 
     def plan(self) -> Plan:

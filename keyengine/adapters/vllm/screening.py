@@ -1,0 +1,69 @@
+"""Keeps out the requests whose KV is not what their key says, or that may not reuse any."""
+
+from collections.abc import Collection
+from typing import Any
+
+from keyengine.adapters.common.hf_config import placeholder_ids
+from keyengine.adapters.vllm.fields import check_fields, transfer_params
+from keyengine.adapters.vllm.interface import VLLMRequest
+from keyengine.config import Config
+from keyengine.errors import IdentityError
+from keyengine.request import Request
+from keyengine.request.tokens import find, pack
+
+_FROM_A_PEER = ("do_remote_prefill", "remote_engine_id", "remote_prefiller", "remote_kv_source")
+
+
+class Screen:
+    """What the engine's own config asks of each request."""
+
+    def __init__(self, vllm_config: Any, config: Config) -> None:
+        model = vllm_config.model_config
+        self._waived: Collection[str] = frozenset(config.waive)
+        placeholders = (
+            placeholder_ids(model.hf_config) if hasattr(model.hf_config, "to_dict") else []
+        )
+        self._needles = {token: pack([token]) for token in placeholders}
+        is_guarded = bool(placeholders or config.placeholder_token_ids)
+        self._hides_media = model.multimodal_config is not None and not is_guarded
+
+    def check(self, source: VLLMRequest) -> None:
+        """A request that this refuses may leave KV in vLLM's cache that no key describes."""
+        check_fields(source, self._waived)
+        if self._hides_media and not source.mm_features:
+            params = transfer_params(source)
+            if any(map(params.get, _FROM_A_PEER)):
+                raise IdentityError(
+                    "a peer sends this request's KV, and the model's config names no placeholder "
+                    "that would show media in it; set placeholder_token_ids in the keyengine "
+                    "config",
+                    reason="placeholder",
+                )
+
+    def check_placeholders(self, request: Request, prompt_tokens: int) -> None:
+        """A decode engine may get a prompt without its media, and their KV from another connector.
+
+        Unlike the library's guard this accepts a span with no placeholder, since vLLM placed it.
+        """
+        if not self._needles:
+            return
+        start = 0
+        spans = sorted((item.offset, item.end) for item in request.mm)
+        for offset, end in (*spans, (prompt_tokens, prompt_tokens)):
+            for token, needle in self._needles.items():
+                if find(request.packed_tokens, needle, start, offset) is not None:
+                    raise IdentityError(
+                        f"the prompt holds the placeholder {token} and no media for it, so its KV "
+                        "may be of media that another engine saw; send the media with the prompt",
+                        reason="placeholder",
+                    )
+            start = max(start, end)
+
+
+def check_pooling(source: VLLMRequest) -> None:
+    pooling = getattr(source, "pooling_params", None)
+    if pooling is not None and pooling.skip_reading_prefix_cache:
+        raise IdentityError(
+            "the pooler needs the hidden state of every token, so none may come from a cache",
+            reason="whole_prompt",
+        )

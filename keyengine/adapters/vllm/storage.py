@@ -1,0 +1,159 @@
+"""How a vLLM engine stores KV: its format, and the order of its bytes.
+
+A worker rewrites its own config as it loads the model, and the scheduler's may stay as it was. So
+each value here is the result, found in a way that gives both processes the same.
+"""
+
+import os
+from typing import Any
+
+from keyengine.adapters.common.spelling import those_set
+from keyengine.adapters.vllm.kv_specs import layer_specs, mla_formats
+from keyengine.adapters.vllm.releases import Release
+from keyengine.adapters.vllm.settings import Departures
+from keyengine.errors import ConfigError
+
+_UNQUANTIZED = ("auto", "float16", "bfloat16")
+_PLAIN_CPU_KERNELS = ("vec", "vec16")
+
+
+class Storage:
+    def __init__(self, vllm_config: Any, kv_cache_config: Any, departures: Departures) -> None:
+        from vllm.platforms import current_platform
+        from vllm.utils.torch_utils import get_kv_cache_torch_dtype
+
+        self._config = vllm_config
+        self._model = vllm_config.model_config
+        self._cache = vllm_config.cache_config
+        self._platform = current_platform
+        self._departures = departures
+        self._has_specs = bool(layer_specs(kv_cache_config))
+        self._mla_formats = mla_formats(kv_cache_config)
+        self._format = self._resolve_format()
+        self.is_quantized = self._format not in _UNQUANTIZED
+        self.dtype = str(get_kv_cache_torch_dtype(self._format, self._model.dtype))
+
+    def namespace(self) -> dict[str, Any]:
+        calculates_scales = getattr(self._cache, "calculate_kv_scales", False)
+        if calculates_scales and self.is_quantized and not self._checkpoint_quantizes_kv():
+            raise ConfigError(
+                "with --calculate-kv-scales each engine measures scales of its own, and they are "
+                "not stored with the KV; remove the flag, or use a checkpoint that has scales",
+                reason="refused_setting",
+            )
+        has_fp8 = "fp8" in self._format or self._is_sparse()  # a sparse indexer's keys are fp8
+        return those_set(
+            dtype=str(self._model.dtype) != self.dtype and str(self._model.dtype),
+            kv_format=self.is_quantized and {"fp8": "fp8_e4m3"}.get(self._format, self._format),
+            kv_format_skips=getattr(self._cache, "kv_cache_dtype_skip_layers", None),
+            kv_scales_calculated=calculates_scales and not self.is_quantized,
+            fp8_encoding=has_fp8 and self._has_fnuz_fp8() and "fnuz",
+            state_dtypes=self._has_state() and self._state_dtypes(),
+            state_options=self._has_state() and self._departures.behind("namespace.state_options"),
+        )
+
+    def layout(self) -> dict[str, Any]:
+        parallel = self._config.parallel_config
+        device = self._config.device_config.device_type
+        split = {
+            "pipeline": parallel.pipeline_parallel_size,
+            "decode_context": getattr(parallel, "decode_context_parallel_size", 1),
+            "prefill_context": getattr(parallel, "prefill_context_parallel_size", 1),
+            "interleave": getattr(parallel, "cp_kv_cache_interleave_size", 1),
+        }
+        conv_state = self._departures.variables.get("VLLM_SSM_CONV_STATE_LAYOUT")
+        return those_set(
+            device=device,
+            kv_layout=self._axes(),
+            # A CPU block has no token axis, so its size decides the order of the bytes.
+            block_size=device == "cpu" and self._cache.block_size,
+            cpu_kernel=device == "cpu" and self._packing_cpu_kernel(),
+            packed_keys=self._rocm_packs_keys(),
+            no_mla=self._is_mla_model() and not self._uses_mla(),
+            sparse_kernel=self._unresolved_sparse_kernel(),
+            conv_state=self._has_state() and conv_state != "SD" and conv_state,
+            parallel={name: size for name, size in split.items() if size > 1},
+            layer_partition=split["pipeline"] > 1 and os.environ.get("VLLM_PP_LAYER_PARTITION"),
+        )
+
+    def _resolve_format(self) -> str:
+        stated = str(self._cache.cache_dtype)
+        if quantized := self._mla_formats.difference(_UNQUANTIZED):
+            # A draft or an indexer may have plain fp8 beside the model's packed format.
+            return max(quantized, key=lambda name: (name.endswith("_mla"), name == stated, name))
+        is_open = stated == "auto" or not Release.installed().stated_kv_format_wins
+        return "fp8" if is_open and self._checkpoint_quantizes_kv() else stated
+
+    def _checkpoint_quantizes_kv(self) -> bool:
+        quantization = getattr(self._config, "quant_config", None)
+        has_scheme = getattr(quantization, "kv_cache_scheme", None) is not None
+        return has_scheme and not self._uses_mla()
+
+    def _has_fnuz_fp8(self) -> bool:
+        """Some AMD GPUs give the same bits other values, and ROCm calls its devices "cuda" too."""
+        return bool(self._platform.is_fp8_fnuz() or "fnuz" in str(self._platform.fp8_dtype()))
+
+    def _is_mla_model(self) -> bool:
+        return bool(getattr(self._model, "is_deepseek_mla", False))
+
+    def _uses_mla(self) -> bool:
+        """A worker may turn MLA off in its own environment."""
+        if self._has_specs:
+            return bool(self._mla_formats)
+        return bool(getattr(self._model, "use_mla", False))
+
+    def _is_sparse(self) -> bool:
+        text = self._model.hf_text_config
+        return any(getattr(text, name, None) for name in ("index_topk", "dsa_config"))
+
+    def _unresolved_sparse_kernel(self) -> str | None:
+        """With no specs to show which format the kernel picked, name what picks the kernel."""
+        if self._has_specs or not self._is_sparse() or self._format.endswith("_mla"):
+            return None
+        capability = self._platform.get_device_capability()
+        generation = capability and capability.major
+        if not self.is_quantized and generation != 12:  # only SM120 packs a format that is "auto"
+            return None
+        return f"{self._backend() or 'auto'}, device generation {generation}"
+
+    def _backend(self) -> str | None:
+        backend = self._departures.settings.get("attention_config.backend")
+        return None if backend is None else str(backend.name)
+
+    def _rocm_packs_keys(self) -> bool:
+        by_kind = self._departures.settings.get("attention_config.backend_per_kind", {})
+        if "ROCM_ATTN" in (self._backend(), *(backend.name for backend in by_kind.values())):
+            return True
+        if self._backend() or not self._platform.is_rocm() or self._uses_mla():
+            return False
+        is_asked_for = "attention_config.use_prefill_decode_attention" in self._departures.settings
+        return is_asked_for or Release.installed().rocm_packs_keys_by_default
+
+    def _packing_cpu_kernel(self) -> str | None:
+        """vLLM picks it by the host's instructions, and each but the plain ones tiles a block."""
+        if not hasattr(self._model, "get_head_size"):
+            return None
+        from vllm.v1.attention.backends.cpu_attn import _get_attn_isa
+
+        head_size = self._model.get_head_size()
+        kernel = str(_get_attn_isa(self._model.dtype, self._cache.block_size, head_size))
+        return None if kernel in _PLAIN_CPU_KERNELS else kernel
+
+    def _axes(self) -> str | None:
+        """Before 0.32 the result is not in the config."""
+        stated = self._departures.variables.get("VLLM_KV_CACHE_LAYOUT")
+        return getattr(self._cache, "kv_cache_layout", None if stated == "NHD" else stated)
+
+    def _has_state(self) -> bool:
+        return getattr(self._model, "attn_type", None) in ("hybrid", "attention_free")
+
+    def _state_dtypes(self) -> dict[str, str]:
+        """Those that are not what the checkpoint asks for."""
+        text = self._model.hf_text_config
+        own = str(self._model.dtype).removeprefix("torch.")
+        conv = self._cache.mamba_cache_dtype.replace("auto", own)
+        ssm = self._cache.mamba_ssm_cache_dtype.replace("auto", conv)
+        asked = getattr(text, "mamba_ssm_dtype", None) or getattr(
+            text, "mamba_ssm_cache_dtype", own
+        )
+        return those_set(conv=conv != own and conv, ssm=ssm != asked and ssm)
