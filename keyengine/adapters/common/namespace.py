@@ -5,7 +5,7 @@ from typing import Any
 
 from keyengine.adapters.common import departures
 from keyengine.adapters.common.census import Census, Kind
-from keyengine.adapters.common.revision import Checkpoint, unnamed_weights
+from keyengine.adapters.common.revision import Checkpoint, is_moving, refuse_moving, unnamed_weights
 from keyengine.adapters.common.spelling import AS_TABLES, Spelling, those_set
 from keyengine.config import Config, ConfigSource, read_settings
 from keyengine.errors import ConfigError
@@ -35,6 +35,8 @@ class NamespaceBuilder:
     def name_weights(self, checkpoint: Checkpoint) -> None:
         """Only where the engine knows no commit may the operator name the model and revision."""
         revision = checkpoint.revision(self._stated.get("revision"))
+        if is_moving(self._stated.get("revision")):
+            del self._stated["revision"]
         decide = self.require if checkpoint.commit else self.suggest
         decide(model=checkpoint.model, revision=revision)
 
@@ -69,6 +71,7 @@ class NamespaceBuilder:
             _refuse_contradiction(name, getattr(config, name), getattr(needed, name))
         if config.revision is None:
             raise unnamed_weights(config.model)
+        refuse_moving(config.revision)
         return config
 
 
