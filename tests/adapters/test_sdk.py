@@ -35,11 +35,32 @@ def test_tokens_a_mapping_and_a_request_are_one_request():
         ({"tokens": [1], "mm": [{"identifier": "a"}]}, "offset"),
         ({"tokens": [1], "lora": {"name": "a", "slot": 1}}, "slot"),
         ("text", "tokens"),
+        ({"input_ids": [[1]], "attention_mask": [[1]]}, "attention_mask.*change the mask"),
+        ({"tokens": [1], "pixel_values": [0.5]}, "pixel_values.*as mm"),
+        ({"tokens": [1], "cache_slat": "a"}, "cache_salt"),
     ],
 )
 def test_a_malformed_request_is_refused_by_name(given, problem):
     with pytest.raises(KeyEngineError, match=problem):
         sdk.to_request(given)
+
+
+def test_only_an_unlisted_field_can_be_waived():
+    engine = ENGINE.derive(waive=["trace_id", "pixel_values", "cache_salt"])
+    given = {"tokens": TOKENS, "cache_salt": "a"}
+    assert sdk.address(engine, given | {"trace_id": 1}) == sdk.address(ENGINE, given)
+    for refusing, field in ((ENGINE, "trace_id"), (engine, "pixel_values")):
+        with pytest.raises(KeyEngineError, match=field):
+            sdk.address(refusing, given | {field: 1})
+
+
+def test_a_model_that_attends_both_ways_or_hides_its_placeholder_is_refused():
+    gemma = {"dtype": "bfloat16", "text_config": {"use_bidirectional_attention": False}}
+    assert engine_for(gemma, STATED)
+    with pytest.raises(ConfigError, match="attends both ways"):
+        engine_for(gemma | {"text_config": {"use_bidirectional_attention": True}}, STATED)
+    with pytest.raises(ConfigError, match="names no placeholder"):
+        engine_for(gemma | {"vision_config": {"patch_size": 14}}, STATED)
 
 
 def test_carrier_tokens_differ_from_the_chunk_where_the_identity_does():

@@ -1,12 +1,11 @@
 """The TensorRT-LLM adapter, on stand-ins for its request. TensorRT-LLM itself is not run."""
 
-from types import SimpleNamespace
-
 import pytest
+import torch
 
 from adapters.builders import hash_words, llm_request, trtllm_request, write_adapter
-from keyengine import ConfigError, KeyEngine, KeyEngineError, LoRA, Media, Request, adapter_digest
-from keyengine.adapters import sdk, trtllm
+from keyengine import KeyEngineError, LoRA, Media, Request, adapter_digest
+from keyengine.adapters import trtllm
 from support import make_engine
 
 A, B = "ff" * 4 + "80" * 28, "0123456789abcdef" * 4
@@ -22,6 +21,10 @@ RUNS = {
     "multimodal_run_positions": [1, 5, 8],
     "multimodal_run_lengths": [2, 2, 3],
 }
+
+
+def mrope(**entries):
+    return {"py_multimodal_data": {"mrope_config": entries}}
 
 
 def test_a_request_gives_back_the_one_that_it_was_built_from():
@@ -78,6 +81,26 @@ def test_an_adapter_that_is_rewritten_bypasses_until_it_has_a_new_number(tmp_pat
     assert tokens(2) not in ([], old)
 
 
+def test_a_lora_that_changed_is_never_trusted_again(tmp_path):
+    """The engine may hold either version, and KV of both, whatever the files hold later."""
+    requests = trtllm.CarrierRequests(make_engine(chunk_size=8, target="lmcache-mp"))
+
+    def tokens(task, folder):
+        built = llm_request(range(8), lora_task_id=task, py_lora_path=str(tmp_path / folder))
+        return requests.wrap(built).get_tokens(0)
+
+    for folder in ("lora", "copy"):
+        write_adapter(tmp_path / folder, b"old")
+    old = tokens(1, "lora")
+    assert tokens(1, "copy") == old != []
+    write_adapter(tmp_path / "lora", b"newer")
+    assert [tokens(1, "lora") for _ in range(3)] == [[]] * 3
+    write_adapter(tmp_path / "lora", b"old")
+    assert [tokens(1, folder) for folder in ("lora", "copy")] == [[]] * 2
+    assert requests.bypasses == {"adapter_changed": 5}
+    assert tokens(2, "lora") == old
+
+
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [
@@ -86,6 +109,15 @@ def test_an_adapter_that_is_rewritten_bypasses_until_it_has_a_new_number(tmp_pat
         ({"lora_weights": object()}, "uncovered_identity"),
         ({"prompt_embedding_table": object()}, "uncovered_identity"),
         ({"position_ids": lambda: [0]}, "uncovered_identity"),
+        ({"py_position_ids": [0]}, "uncovered_identity"),
+        ({"encoder_output_len": 4}, "uncovered_identity"),
+        (mrope(mrope_position_deltas=torch.tensor([[3]])), "uncovered_identity"),
+        (mrope(mrope_rotary_cos_sin=torch.zeros(2)), "uncovered_identity"),
+        ({"mrope_position_deltas": -2}, "refused_field"),
+        ({"mrope_rotary_cos_sin": torch.zeros(2)}, "refused_field"),
+        ({"py_is_draft": True}, "refused_field"),
+        ({"is_generation_only_request": lambda: True}, "refused_field"),
+        ({"py_steering_vector": torch.zeros(2)}, "unlisted_field"),
         ({"py_multimodal_data": {"image": {}}}, "media_unhashed"),
         ({"multimodal_embedding": object()}, "media_unhashed"),
         (TWO_ITEMS | {"multimodal_positions": [1]}, "media_positions"),
@@ -106,34 +138,54 @@ def test_text_for_an_mrope_model_has_no_media():
     assert trtllm.to_request(built) == Request([1])
 
 
-def engine_for(hf_config=(), settings=(("revision", "1"),), kv="auto", block=32, **changes):
-    arguments = {"model": "org/vlm", "dtype": "auto"} | changes
-    llm_args = SimpleNamespace(
-        kv_cache_config=SimpleNamespace(dtype=kv, tokens_per_block=block),
-        tensor_parallel_size=1,
-        pipeline_parallel_size=1,
-        **arguments,
-    )
-    return KeyEngine(
-        trtllm.to_config(llm_args, {"torch_dtype": "bfloat16"} | dict(hf_config), dict(settings))
-    )
+def test_positions_that_follow_from_the_prompt_are_sound():
+    text = llm_request([1], **mrope(mrope_position_deltas=torch.tensor([[0]])))
+    assert trtllm.to_request(text) == Request([1])
+    pictured = llm_request(GAPPED, **TWO_ITEMS, **mrope(mrope_position_deltas=torch.tensor([[-3]])))
+    assert len(trtllm.to_request(pictured).mm) == 2
 
 
-def test_the_namespace_follows_whatever_changes_the_kv():
-    eagle = engine_for(speculative_config=SimpleNamespace(decoding_type="Eagle3"))
-    engines = [
-        engine_for(),
-        engine_for(dtype="float16"),
-        engine_for(kv="fp8"),
-        engine_for(kv="nvfp4"),
-        engine_for(quant_config=SimpleNamespace(quant_algo="W4A16")),
-        engine_for(revision="a" * 40, settings={}),
-        engine_for({"rope_scaling": {"type": "yarn", "factor": 4}}),
-        eagle,
-    ]
-    assert len({engine.namespace_id for engine in engines}) == len(engines)
-    assert engine_for(dtype="bfloat16").namespace_id == engines[0].namespace_id
-    assert eagle.config.lookahead == 1
-    assert sdk.model_name(engine_for(block=64)) != sdk.model_name(engines[0])
-    with pytest.raises(ConfigError, match="set 'revision'"):
-        engine_for(settings={})
+def test_sampling_progress_and_fields_that_are_not_set_leave_the_request_as_it_is():
+    fields = {"sampling_config": object(), "py_end_id": 2, "py_decoding_iter": 7, "_private": 1}
+    fields |= {"py_is_draft": False, "is_generation_only_request": lambda: False}
+    fields |= {"py_new_count": 0, "py_new_list": [], "py_new_handle": None}
+    assert trtllm.to_request(llm_request([1], **fields)) == Request([1])
+
+
+class BoundRequest:
+    """As in the bindings, the fields are properties of the class."""
+
+    def __init__(self, shift=None):
+        self._shift = shift
+
+    def get_tokens(self, beam):
+        return list(range(8))
+
+    def pause(self, max_input_len):
+        raise AssertionError("a method that changes the request was called")
+
+    def try_get_encoder_output_len(self):
+        return None
+
+    @property
+    def encoder_output_len(self):
+        raise RuntimeError("the request has no encoder")
+
+    @property
+    def position_shift(self):
+        return self._shift
+
+
+def test_an_unlisted_property_bypasses_unless_it_is_waived():
+    def tokens(request, **settings):
+        engine = make_engine(chunk_size=8, target="lmcache-mp", **settings)
+        requests = trtllm.CarrierRequests(engine)
+        return requests.wrap(request).get_tokens(0), requests.bypasses
+
+    plain, bypasses = tokens(BoundRequest())
+    assert (len(plain), bypasses) == (8, {})
+    assert tokens(BoundRequest(3)) == ([], {"unlisted_field": 1})
+    assert tokens(BoundRequest(3), waive=["position_shift"]) == (plain, {})
+    assert trtllm.to_request(BoundRequest(3), waive=["position_shift"]) == Request(range(8))
+    draft = llm_request(range(8), py_is_draft=True)
+    assert tokens(draft, waive=["py_is_draft"]) == ([], {"refused_field": 1})

@@ -3,7 +3,7 @@
 from typing import Any
 
 from keyengine.adapters.common.carrier import Address, carrier_address, check_carries
-from keyengine.adapters.sdk.requests import to_request
+from keyengine.adapters.sdk.requests import read_request
 from keyengine.engine import KeyEngine
 from keyengine.targets import lmcache_mp
 
@@ -17,4 +17,4 @@ def model_name(engine: KeyEngine) -> str:
 def address(engine: KeyEngine, request: Any) -> Address:
     """Where the KV of `request` lives. It takes whatever `to_request` does, or raises."""
     check_carries(engine)
-    return carrier_address(engine, to_request(request))
+    return carrier_address(engine, read_request(request, engine.config.waive))

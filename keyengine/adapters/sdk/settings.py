@@ -2,21 +2,71 @@
 
 from typing import Any
 
+from keyengine._util.dtypes import canonical_dtype
 from keyengine.adapters.common import hf_config as hf
 from keyengine.adapters.common.carrier import CARRIER_SETTINGS
+from keyengine.adapters.common.causality import check_causal
+from keyengine.adapters.common.census import Census, Group, Kind, Role
 from keyengine.adapters.common.namespace import NamespaceBuilder
-from keyengine.adapters.common.revision import hub_checkpoint
-from keyengine.config import Config, ConfigSource
+from keyengine.adapters.common.spelling import AS_TEXT
+from keyengine.adapters.sdk.checkpoint import Edits, checkpoint_of, edits
+from keyengine.config import Config, ConfigSource, read_settings
+
+_DTYPE_FIELDS = ("dtype", "torch_dtype")
 
 
 def to_config(hf_config: Any, settings: "ConfigSource | None" = None) -> Config:
     """The config for a model's Hugging Face config, with the placeholder guard switched on."""
-    builder = NamespaceBuilder(settings)
+    stated = {} if settings is None else read_settings(settings)
+    check_causal(hf_config)
+    hf.check_guard(hf_config, stated)
+    builder = NamespaceBuilder(stated)
     if name := hf.as_mapping(hf_config).get("_name_or_path"):
-        builder.name_weights(hub_checkpoint(name, None))
+        builder.name_weights(checkpoint_of(hf_config, name))
     builder.require(**CARRIER_SETTINGS)
     builder.suggest(
         kv_dtype=hf.dtype_of(hf_config), placeholder_token_ids=hf.placeholder_ids(hf_config)
     )
     builder.add_to_namespace(**hf.namespace_of(hf_config))
+    untouched = builder.build()
+    changed = edits(hf_config, untouched.model, untouched.revision)
+    for path, value in _not_yet_keyed(changed, untouched).items():
+        _add_edit(builder, path, value)
+    if any(path[-1] in _DTYPE_FIELDS for path in changed):
+        builder.add_to_namespace(dtype=_unless_the_kvs(hf.dtype_of(hf_config), untouched))
     return builder.build()
+
+
+def _not_yet_keyed(changed: Edits, config: Config) -> Edits:
+    """RoPE, quantization and the dtype have entries of their own, which show any edit."""
+
+    def is_keyed(path: tuple[str, ...], value: Any) -> bool:
+        *sections, field = path
+        if field == "_name_or_path" or field in _DTYPE_FIELDS:
+            return True
+        group = _group_of(field)
+        is_in_rope = value is not None and config.namespace["rope"].get(field) == value
+        return sections in ([], ["text_config"]) and (is_in_rope or bool(group and group.entries))
+
+    return {path: value for path, value in changed.items() if not is_keyed(path, value)}
+
+
+def _add_edit(builder: NamespaceBuilder, path: tuple[str, ...], value: Any) -> None:
+    """The census lists a field once, and it has that role in any section."""
+    name = ".".join(("hf_config", *path))
+    group = _group_of(path[-1])
+    if group is None:
+        builder.review(Census.of("sdk"), Kind.SETTING, {name: value})
+    elif group.role is not Role.HARMLESS:
+        # As text, since an entry that is zero or false would be left out.
+        builder.add_to_namespace(**{name: AS_TEXT.text(value)})
+
+
+def _group_of(field: str) -> Group | None:
+    return Census.of("sdk").group(Kind.SETTING, f"hf_config.{field}")
+
+
+def _unless_the_kvs(dtype: str, config: Config) -> str | None:
+    if dtype == "auto" or canonical_dtype(dtype) == config.kv_dtype:
+        return None
+    return canonical_dtype(dtype)

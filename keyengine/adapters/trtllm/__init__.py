@@ -1,6 +1,6 @@
 """TensorRT-LLM's `LlmRequest`, as its KV cache connectors receive it. See docs/tensorrt-llm.md.
 
-Written from the published bindings, and not run against TensorRT-LLM, which needs a GPU.
+Written from its published source, and not run against TensorRT-LLM, which needs a GPU.
 """
 
 from keyengine.adapters.trtllm.carrier import CarrierRequests

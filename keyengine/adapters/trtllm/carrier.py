@@ -30,9 +30,11 @@ class CarrierRequests:
 
     def wrap(self, engine_request: Any) -> Any:
         """The request, except that `get_tokens` gives carrier tokens, or none if it is refused."""
-        placeholders = self._engine.config.placeholder_token_ids
+        config = self._engine.config
         try:
-            request = read_request(engine_request, self._find_lora, placeholders)
+            request = read_request(
+                engine_request, self._find_lora, config.placeholder_token_ids, config.waive
+            )
             return _Carrier(engine_request, carrier_address(self._engine, request).tokens)
         except KeyEngineError as error:
             self._bypasses.record(error)

@@ -6,13 +6,12 @@ from itertools import pairwise
 from typing import Any
 
 from keyengine.adapters.common.media import media_from_runs
+from keyengine.adapters.trtllm.fields import check_fields, field
 from keyengine.errors import IdentityError, RequestError, quote
 from keyengine.request import Request
 from keyengine.request.content import adapter_digest
 from keyengine.request.identity import LoRA, Media
 
-# Each changes the KV, and the request holds no stable name for it.
-_UNKEYED = ("prompt_embedding_table", "position_ids", "encoder_tokens", "encoder_output_len")
 _RUN_FIELDS = ("item_run_cu_offsets", "run_positions", "run_lengths")
 
 
@@ -21,12 +20,13 @@ def to_request(
     *,
     adapters: Mapping[int, LoRA] | None = None,
     placeholder_token_ids: Collection[int] = (),
+    waive: Collection[str] = (),
 ) -> Request:
     """The request for beam 0 of an `LlmRequest`.
 
     `adapters` gives the LoRA behind each `lora_task_id`. Without it, the folder that the request
     names is digested on each call. `placeholder_token_ids` find the end of an item with gaps, in
-    releases that do not list its runs.
+    releases that do not list its runs. `waive` is the config's.
     """
 
     def find_lora(task: int, folder: str | None) -> LoRA:
@@ -34,35 +34,31 @@ def to_request(
             return adapters[task]
         return LoRA(digest=adapter_digest(known_folder(task, folder)))
 
-    return read_request(engine_request, find_lora, placeholder_token_ids)
+    return read_request(engine_request, find_lora, placeholder_token_ids, waive)
 
 
 def read_request(
-    source: Any, find_lora: Callable[[int, str | None], LoRA], placeholders: Collection[int]
+    source: Any,
+    find_lora: Callable[[int, str | None], LoRA],
+    placeholders: Collection[int],
+    waived: Collection[str],
 ) -> Request:
     if not callable(getattr(source, "get_tokens", None)):
         raise RequestError(f"the request is {quote(source)}; pass TensorRT-LLM's LlmRequest")
-    for name in _UNKEYED:
-        if _field(source, name) is not None:
-            raise IdentityError(f"the request has {name}, which no key covers; leave it out")
     request = Request(source.get_tokens(0))
-    task = _field(source, "lora_task_id")
-    folder = _field(source, "py_lora_path")
-    if task is None and (folder or _field(source, "lora_weights") is not None):
+    task = field(source, "lora_task_id")
+    folder = field(source, "py_lora_path")
+    if task is None and (folder or field(source, "lora_weights") is not None):
         raise IdentityError("the request has an adapter without a lora_task_id; give it one")
-    salt = _field(source, "cache_salt")
-    salt_id = _field(source, "cache_salt_id")
+    salt = field(source, "cache_salt")
+    salt_id = field(source, "cache_salt_id")
+    media = _media(source, request.tokens, placeholders)
+    check_fields(source, waived)
     return request.replace(
-        mm=_media(source, request.tokens, placeholders),
+        mm=media,
         lora=None if task is None else find_lora(task, folder),
         cache_salt=salt or (None if salt_id is None else f"trtllm-salt-id:{salt_id}"),
     )
-
-
-def _field(source: Any, name: str) -> Any:
-    """Some releases bind as a method what others bind as a property."""
-    value = getattr(source, name, None)
-    return value() if callable(value) else value
 
 
 def known_folder(task: int, folder: str | None) -> str:
@@ -77,12 +73,12 @@ def known_folder(task: int, folder: str | None) -> str:
 
 def _media(source: Any, tokens: Sequence[int], placeholders: Collection[int]) -> list[Media]:
     hashes, starts, lengths, bounds, run_starts, run_lengths = (
-        _field(source, f"multimodal_{name}") or []
+        field(source, f"multimodal_{name}") or []
         for name in ("hashes", "positions", "lengths", *_RUN_FIELDS)
     )
     # A text prompt for an M-RoPE model has this one entry too.
-    payload = set(_field(source, "py_multimodal_data") or ()) - {"mrope_config"}
-    if not hashes and (payload or _field(source, "multimodal_embedding") is not None):
+    payload = set(field(source, "py_multimodal_data") or ()) - {"mrope_config"}
+    if not hashes and (payload or field(source, "multimodal_embedding") is not None):
         raise IdentityError(
             "the request has media without multimodal_hashes; enable block reuse, and use a model "
             "whose input processor hashes its media",

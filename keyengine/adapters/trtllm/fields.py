@@ -1,0 +1,94 @@
+"""Reads the fields of an `LlmRequest`, and refuses one that sets what no key covers."""
+
+import functools
+import inspect
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from keyengine.adapters.common.census import Census, Kind, Role
+from keyengine.errors import IdentityError
+
+# Each changes the KV even when it is empty, and the request holds no stable name for it.
+_UNKEYED = ("prompt_embedding_table", "position_ids", "py_position_ids", "encoder_tokens")
+_HAS_AN_EMPTY_VALUE = (bool, int, float, str, list, tuple, set, dict)
+
+
+def field(source: Any, name: str) -> Any:
+    """Some releases bind as a method what others bind as a property."""
+    value = getattr(source, name, None)
+    return value() if callable(value) else value
+
+
+def check_fields(source: Any, waived: Collection[str]) -> None:
+    for name in _UNKEYED:
+        if field(source, name) is not None:
+            raise _unkeyed(name)
+    # Where this method exists, the property raises for a request that has no encoder.
+    has_probe = hasattr(source, "try_get_encoder_output_len")
+    if field(source, "try_get_encoder_output_len" if has_probe else "encoder_output_len"):
+        raise _unkeyed("encoder_output_len")
+    doubtful = _doubtful_members(type(source)) | (getattr(source, "__dict__", {}).keys() - _sound())
+    present = sorted(name for name in doubtful if _is_set(source, name))
+    Census.of("trtllm").check_request(Kind.REQUEST, present, waived)
+    _check_positions(source)
+
+
+def _unkeyed(name: str) -> IdentityError:
+    return IdentityError(f"the request has {name}, which no key covers; leave it out")
+
+
+@functools.cache
+def _sound() -> frozenset[str]:
+    """The fields that need no look here: keyed, harmless, or checked by name."""
+    census = Census.of("trtllm")
+    groups = {name: census.group(Kind.REQUEST, name) for name in census.names(Kind.REQUEST)}
+    return frozenset(
+        name
+        for name, group in groups.items()
+        if group and (group.role is not Role.REFUSED or group.checked)
+    )
+
+
+@functools.cache
+def _doubtful_members(kind: type) -> frozenset[str]:
+    """What the bindings hold is in no instance's dictionary."""
+    return frozenset(
+        name
+        for name in set(dir(kind)) - _sound()
+        if not name.startswith("_") and _is_field(name, inspect.getattr_static(kind, name))
+    )
+
+
+def _is_field(name: str, member: object) -> bool:
+    is_method = callable(member) or isinstance(member, classmethod)
+    return not is_method or Census.of("trtllm").group(Kind.REQUEST, name) is not None
+
+
+def _is_set(source: Any, name: str) -> bool:
+    if name.startswith("_"):
+        return False
+    is_listed = Census.of("trtllm").group(Kind.REQUEST, name) is not None
+    try:
+        value = field(source, name) if is_listed else getattr(source, name, None)
+    except Exception:  # a getter of the bindings that has nothing to give may raise anything
+        return True
+    if inspect.isroutine(value):
+        return False
+    return bool(value) if isinstance(value, _HAS_AN_EMPTY_VALUE) else value is not None
+
+
+def _check_positions(source: Any) -> None:
+    """M-RoPE's positions follow from the prompt and its media, unless the caller gave others."""
+    mrope = (field(source, "py_multimodal_data") or {}).get("mrope_config")
+    if not isinstance(mrope, Mapping):
+        return
+    if mrope.get("mrope_rotary_cos_sin") is not None:
+        raise _unkeyed("mrope_rotary_cos_sin")
+    is_text = not field(source, "multimodal_hashes")
+    if is_text and _has_nonzero(mrope.get("mrope_position_deltas")):
+        raise _unkeyed("mrope_position_deltas without hashed media")
+
+
+def _has_nonzero(value: Any) -> bool:
+    items = value.tolist() if hasattr(value, "tolist") else value
+    return any(map(_has_nonzero, items)) if isinstance(items, list | tuple) else bool(items)
