@@ -1,6 +1,5 @@
 """`generate`, resumed from the longest prefix that a store holds."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -8,14 +7,30 @@ from typing import Any, NamedTuple
 from keyengine.adapters.common.bypass import Bypasses
 from keyengine.adapters.common.weights_watch import WeightsWatch
 from keyengine.adapters.transformers import chunks, support, tiles, weights
-from keyengine.adapters.transformers.inputs import IDENTITY, MODEL_INPUTS, present, read_inputs
+from keyengine.adapters.transformers.foreign_code import check_code
+from keyengine.adapters.transformers.inputs import (
+    IDENTITY,
+    MODEL_INPUTS,
+    active_lora,
+    present,
+    read_inputs,
+)
 from keyengine.adapters.transformers.lora import LoadedLoRAs
-from keyengine.adapters.transformers.settings import model_stamp, to_config
+from keyengine.adapters.transformers.self_test import check_resuming
+from keyengine.adapters.transformers.settings import ModelStamp, model_stamp, to_config, waived_in
 from keyengine.config import ConfigSource, read_settings
 from keyengine.engine import KeyEngine
-from keyengine.errors import ConfigError, KeyEngineError, RequestError, StoreError, quote
+from keyengine.errors import (
+    ConfigError,
+    IdentityError,
+    KeyEngineError,
+    RequestError,
+    StoreError,
+    quote,
+)
 from keyengine.key import end_of
 from keyengine.producers.base import Producer
+from keyengine.request import Request
 from keyengine.stores.base import Store
 from keyengine.tracker import Tracker
 
@@ -50,14 +65,21 @@ class PrefixCache:
         self._stated = {} if settings is None else read_settings(settings)
         self._loras = LoadedLoRAs()
         self._bypasses = Bypasses()
-        # transformers renamed this argument during 5.x.
-        is_renamed = "cache" in inspect.signature(self._base.forward).parameters
-        self._cache_argument = "cache" if is_renamed else "past_key_values"
+        self._waived = waived_in(self._stated)
+        # The self-test's refusal or None, for the present weights, by whether it ran on embeddings.
+        self._verdicts: dict[bool, str | None] = {}
         try:
-            self._first_stamp = model_stamp(self._base)
+            self._first_stamp = model_stamp(self._base, self._waived)
             self._weights = WeightsWatch(self._first_stamp, self._engine_for)
         except RequestError as error:
             raise ConfigError(f"the model's weights cannot be read: {error}") from None
+        try:
+            check_code(model, self._waived)
+            self._loras.check(model)
+        except IdentityError:
+            return  # Calls run cold for now. The first that need not will run the self-test.
+        if refusal := self._self_test(from_embeds=False):
+            raise ConfigError(refusal)
 
     @property
     def engine(self) -> KeyEngine:
@@ -78,9 +100,12 @@ class PrefixCache:
         identity = {name: arguments.pop(name) for name in IDENTITY if name in arguments}
         tensors = present({name: arguments.pop(name, None) for name in MODEL_INPUTS})
         try:
-            support.check_call(self._model, tensors, arguments)
+            support.check_call(self._model, tensors, arguments, self._waived)
+            check_code(self._model, self._waived)
             request, found = read_inputs(tensors | identity, self._model, self._loras)
-            self._weights.follow(model_stamp(self._base))
+            self._weights.follow(model_stamp(self._base, self._waived))
+            if refusal := self._self_test(from_embeds="inputs_embeds" in tensors):
+                raise IdentityError(refusal, reason="unsupported_model")
             tracker = self.engine.track(request)
         except KeyEngineError as error:
             self._bypasses.record(error)
@@ -90,8 +115,8 @@ class PrefixCache:
         cached = end_of([spans[name] for name in loaded])
         # The last token has to run, or there would be no logits to sample from.
         hit = tiles.resume_point(found, max(0, min(cached, tracker.token_count - 1)))
-        cache = self._restore(list(loaded.values()), hit)
-        arguments[self._cache_argument] = cache
+        cache = chunks.restore(self._base, list(loaded.values()), hit)
+        arguments[support.cache_argument(self._base)] = cache
         output = self._model.generate(
             **tiles.without_cached_tiles(tensors, found, hit), **arguments
         )
@@ -101,11 +126,42 @@ class PrefixCache:
         with suppress(RequestError):
             tracker.extend(reply[: cache.get_seq_length() - tracker.token_count].tolist())
         spans |= self._spans(tracker)
-        self._save(cache, {name: span for name, span in spans.items() if name not in loaded})
+        computed = {name: span for name, span in spans.items() if name not in loaded}
+        if computed and self._is_unchanged(tensors, request):
+            self._save(cache, computed)
         return Generation(output, hit)
 
-    def _engine_for(self, stamp: list[object]) -> KeyEngine:
-        config = to_config(self._base, self._stated, has_changed=stamp is not self._first_stamp)
+    def _self_test(self, *, from_embeds: bool) -> str | None:
+        if from_embeds not in self._verdicts:
+            try:
+                support.check_model(self._base)
+                check_resuming(self._base, from_embeds=from_embeds)
+            except ConfigError as error:
+                self._verdicts[from_embeds] = str(error)
+            else:
+                self._verdicts[from_embeds] = None
+        return self._verdicts[from_embeds]
+
+    def _is_unchanged(self, inputs: Mapping[str, Any], request: Request) -> bool:
+        """A logits processor or a streamer may have changed the model while it ran."""
+        try:
+            check_code(self._model, self._waived)
+            lora = active_lora(inputs, request, self._model, self._loras)
+            stamp = model_stamp(self._base, self._waived)
+            if lora != request.lora or stamp != self._weights.version:
+                raise IdentityError(
+                    "the model changed while it generated, so its KV is not stored",
+                    reason="modified_model",
+                )
+        except KeyEngineError as error:
+            self._bypasses.record(error)
+            return False
+        return True
+
+    def _engine_for(self, stamp: ModelStamp) -> KeyEngine:
+        self._verdicts.clear()
+        has_changed = stamp.weights != self._first_stamp.weights
+        config = to_config(self._base, self._stated, has_changed=has_changed)
         return KeyEngine(config, plugins=self._plugins)
 
     def _spans(self, tracker: Tracker) -> dict[str, tuple[int, int]]:
@@ -124,22 +180,8 @@ class PrefixCache:
             self._bypasses.record(error)
         return loaded
 
-    def _restore(self, loaded: Sequence[chunks.KV], token_count: int) -> Any:
-        import torch
-        import transformers
-
-        cache = transformers.DynamicCache(config=self._base.config)
-        if token_count:
-            for layer, pairs in enumerate(zip(*loaded, strict=True)):
-                keys, values = (
-                    torch.cat(parts, dim=2)[:, :, :token_count].to(self._base.device)
-                    for parts in zip(*pairs, strict=True)
-                )
-                cache.update(keys, values, layer)
-        return cache
-
     def _save(self, cache: Any, spans: Mapping[str, tuple[int, int]]) -> None:
-        kv = [(layer.keys, layer.values) for layer in cache.layers]
+        kv = chunks.kv_of(cache)
         try:
             for name, (start, end) in spans.items():
                 if end <= cache.get_seq_length():

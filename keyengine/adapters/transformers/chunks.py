@@ -45,6 +45,26 @@ def decode(name: str, payload: bytes) -> KV:
     return [(tensors[f"{n}.keys"], tensors[f"{n}.values"]) for n in range(len(tensors) // 2)]
 
 
+def kv_of(cache: Any) -> KV:
+    return [(layer.keys, layer.values) for layer in cache.layers]
+
+
+def restore(model: Any, loaded: Sequence[KV], token_count: int) -> Any:
+    """A cache for `generate` that holds the first `token_count` tokens of these chunks."""
+    import torch
+    import transformers
+
+    cache = transformers.DynamicCache(config=model.config)
+    if token_count:
+        for layer, pairs in enumerate(zip(*loaded, strict=True)):
+            keys, values = (
+                torch.cat(parts, dim=2)[:, :, :token_count].to(model.device)
+                for parts in zip(*pairs, strict=True)
+            )
+            cache.update(keys, values, layer)
+    return cache
+
+
 def _checksum(name: str, tensors: Mapping[str, Any]) -> bytes:
     """It covers the name too, so a payload that was copied to another name is not served."""
     checksum = xxhash.xxh3_128(name.encode())

@@ -7,6 +7,7 @@ from keyengine.adapters.transformers import tiles as tiling
 from keyengine.adapters.transformers.lora import LoadedLoRAs
 from keyengine.errors import IdentityError, RequestError, quote, unknown_name
 from keyengine.request import Request
+from keyengine.request.identity import LoRA
 
 IDENTITY = ("mm", "lora", "cache_salt", "tags", "extra")
 MODEL_INPUTS = (
@@ -47,12 +48,18 @@ def read_inputs(
     if model is not None:
         if "lora" in given:
             raise RequestError("the model tells which adapter is active; leave 'lora' out")
-        is_text = not given.keys() & {"pixel_values", "inputs_embeds"}
-        identity["lora"] = loras.active(model, request.tokens if is_text else None)
+        identity["lora"] = active_lora(given, request, model, loras)
     request = request.replace(**identity)
     if "pixel_values" in given and "mm" in given:
         _check_covered(request, tiles)
     return request, tiles
+
+
+def active_lora(
+    inputs: Mapping[str, Any], request: Request, model: Any, loras: LoadedLoRAs
+) -> LoRA | None:
+    is_text = not inputs.keys() & {"pixel_values", "inputs_embeds"}
+    return loras.active(model, request.tokens if is_text else None)
 
 
 def present(inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """Tells which LoRA a model applies at this moment."""
 
 import hashlib
+import logging
 import math
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from keyengine.adapters.common.lora_watch import LoRAWatch
 from keyengine.adapters.transformers import weights
@@ -13,6 +14,9 @@ from keyengine.errors import IdentityError, quote
 from keyengine.request import values
 from keyengine.request.content import adapter_digest
 from keyengine.request.identity import LoRA
+
+_logger = logging.getLogger("keyengine")
+_Layers: TypeAlias = Mapping[str, Any]  # by path
 
 
 class _Part(NamedTuple):
@@ -26,18 +30,15 @@ class LoadedLoRAs:
     def __init__(self) -> None:
         self._watch = LoRAWatch()
 
+    def check(self, model: Any) -> None:
+        """Refuse PEFT layers in a state that no LoRA's digest stands for."""
+        _applied(model)
+
     def active(self, model: Any, tokens: Sequence[int] | None) -> LoRA | None:
         """`tokens` is None for a prompt that is more than text."""
         base = weights.unwrapped(model)
-        configs = getattr(model, "peft_config", None) or getattr(base, "peft_config", None)
-        if not configs:
-            return None
-        for name, config in configs.items():
-            if config.peft_type != "LORA":
-                raise _unsupported(f"the adapter {quote(name)} is no LoRA", "use LoRA adapters")
-        layers = [layer for layer in base.modules() if hasattr(layer, "disable_adapters")]
-        layers = [layer for layer in layers if not callable(layer.disable_adapters)]
-        names = _active_names(layers)
+        configs, layers = _applied(model)
+        names = list(configs)
         if not names:
             return None
         start = 0
@@ -53,8 +54,8 @@ class LoadedLoRAs:
                 return None
             start = found
         parts = [
-            _Part(self._digest(model, name, configs[name]), _rescaling(layers, name, configs[name]))
-            for name in names
+            _Part(self._digest(model, name, config, layers), _rescaling(layers, name, config))
+            for name, config in configs.items()
         ]
         first, *others = parts
         if not others and not first.rescaling:
@@ -62,12 +63,76 @@ class LoadedLoRAs:
         combined = hashlib.sha256(values.encode(["keyengine/2/adapters", parts])).hexdigest()
         return LoRA("+".join(names), combined, start)
 
-    def _digest(self, model: Any, name: str, config: Any) -> str:
+    def _digest(self, model: Any, name: str, config: Any, layers: _Layers) -> str:
         from peft import get_peft_model_state_dict
 
-        tensors = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
-        stamp = weights.stamp(tensors), config.to_dict()
-        return self._watch.follow_memory(name, stamp, lambda: _digest_saved(model, tensors, config))
+        with_embeddings = _is_saved_with_embeddings(name, config, layers)
+        tensors = get_peft_model_state_dict(
+            model, adapter_name=name, save_embedding_layers=with_embeddings
+        )
+
+        def digest() -> str:
+            if with_embeddings:
+                _logger.warning(
+                    "the LoRA %s adapts the embeddings, so its digest covers the base model's too, "
+                    "as the folder does that PEFT saves by default; a folder that was saved with "
+                    "save_embedding_layers=False has another digest",
+                    quote(name),
+                )
+            return _digest_saved(model, tensors, config)
+
+        return self._watch.follow_memory(name, (weights.stamp(tensors), config.to_dict()), digest)
+
+
+def _applied(model: Any) -> tuple[dict[str, Any], _Layers]:
+    """The configs of the active LoRAs by name, and all of PEFT's layers."""
+    base = weights.unwrapped(model)
+    configs = getattr(model, "peft_config", None) or getattr(base, "peft_config", None) or {}
+    for name, config in configs.items():
+        if config.peft_type != "LORA":
+            raise _unsupported(f"the adapter {quote(name)} is no LoRA", "use LoRA adapters")
+    layers = {
+        path: layer
+        for path, layer in base.named_modules()
+        if isinstance(getattr(type(layer), "disable_adapters", None), property)
+    }
+    names = _active_names(layers.values())
+    for name in names:
+        if name not in configs:
+            raise _unsupported(
+                f"the model does not list the adapter {quote(name)} that its layers apply",
+                "add adapters to the whole model, not to a part",
+            )
+        if not all(_follows(layer, name, configs[name]) for layer in _of(layers, name).values()):
+            raise _unsupported(
+                f"the layers of the LoRA {quote(name)} are not as its config says", "load it again"
+            )
+    return {name: configs[name] for name in names}, layers
+
+
+def _of(layers: _Layers, name: str) -> _Layers:
+    return {path: layer for path, layer in layers.items() if name in getattr(layer, "r", ())}
+
+
+def _follows(layer: Any, name: str, config: Any) -> bool:
+    """A variant, such as DoRA or an activated LoRA, is chosen once, when the layer is made."""
+    import torch
+
+    variant = layer.resolve_lora_variant(config=config)
+    dropout = layer.lora_dropout[name] if name in layer.lora_dropout else torch.nn.Identity()
+    is_plain = type(dropout) in (torch.nn.Identity, torch.nn.Dropout)
+    return is_plain and type(layer.lora_variant.get(name)) is type(variant)
+
+
+def _is_saved_with_embeddings(name: str, config: Any, layers: _Layers) -> bool:
+    """PEFT's own choice for a LoRA on the embeddings. Left to choose, it may ask the hub."""
+    from peft.utils.constants import EMBEDDING_LAYER_NAMES
+
+    targets = config.target_modules or ()
+    if isinstance(targets, str):
+        targets = [path.rpartition(".")[2] for path in _of(layers, name)]
+    adapts_embeddings = any(each in targets for each in EMBEDDING_LAYER_NAMES)
+    return adapts_embeddings and config.trainable_token_indices is None
 
 
 def _digest_saved(model: Any, tensors: Mapping[str, Any], config: Any) -> str:
@@ -82,7 +147,7 @@ def _digest_saved(model: Any, tensors: Mapping[str, Any], config: Any) -> str:
         return adapter_digest(folder)
 
 
-def _active_names(layers: Sequence[Any]) -> list[str]:
+def _active_names(layers: Collection[Any]) -> list[str]:
     if any(getattr(layer, "merged_adapters", None) for layer in layers):
         raise _unsupported("an adapter is merged", "unmerge it, or call merge_and_unload")
     states = {() if layer.disable_adapters else tuple(layer.active_adapters) for layer in layers}
@@ -91,12 +156,16 @@ def _active_names(layers: Sequence[Any]) -> list[str]:
     return list(max(states, default=()))
 
 
-def _rescaling(layers: Sequence[Any], name: str, config: Any) -> list[list[float]]:
-    """The layers whose scale was changed after loading, which no saved file shows."""
+def _rescaling(layers: _Layers, name: str, config: Any) -> list[list[float]]:
+    """The layers whose scale is not the one that the config gives, which no saved file shows."""
+    from peft.utils.other import get_pattern_key
+
     changed = []
-    for position, layer in enumerate(each for each in layers if name in getattr(each, "r", ())):
+    for position, (path, layer) in enumerate(_of(layers, name).items()):
+        pattern = get_pattern_key(config.alpha_pattern.keys(), path)
+        alpha = config.alpha_pattern.get(pattern, config.lora_alpha)
         rank = math.sqrt(layer.r[name]) if config.use_rslora else layer.r[name]
-        if layer.scaling[name] != layer.lora_alpha[name] / rank:
+        if layer.scaling[name] != alpha / rank:
             changed.append([position, float(layer.scaling[name])])
     return changed
 

@@ -1,21 +1,57 @@
 """From a model in memory to a keyengine config."""
 
-from collections.abc import Mapping
-from typing import Any
+import hashlib
+import inspect
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from keyengine.adapters.common import hf_config as hf
+from keyengine.adapters.common.census import Census, Kind, Role
 from keyengine.adapters.common.namespace import NamespaceBuilder
 from keyengine.adapters.common.revision import Checkpoint
-from keyengine.adapters.common.spelling import AS_TABLES
-from keyengine.adapters.transformers import chunks, weights
+from keyengine.adapters.transformers import chunks, structure, weights
+from keyengine.adapters.transformers.foreign_code import REMOTE_CODE, implementations, package_of
+from keyengine.adapters.transformers.support import reduced_precision
 from keyengine.config import Config
+from keyengine.errors import ConfigError
 
-_NOT_OF_THE_KV = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")
+# These differ from each other only in rounding.
+_EXACT_ATTENTION = (
+    *("eager", "flash_attention_2", "flash_attention_3", "flash_attention_4"),
+    *("flex_attention", "sdpa"),
+)
+_EXACT_EXPERTS = ("batched_mm", "eager", "grouped_mm")
+_OWN_VARIABLES = "TRANSFORMERS_"
 
 
-def model_stamp(model: Any) -> list[object]:
+class Arithmetic(NamedTuple):
+    attention: list[str]
+    experts: list[str]
+    matmul_precision: str | None
+
+
+class ModelStamp(NamedTuple):
     """A quick value that changes whenever `to_config` would."""
-    return [_settings_of(model.config), *weights.stamp(dict(weights.base_weights(model)))]
+
+    weights: list[object]
+    structure: structure.Structure
+    arithmetic: Arithmetic
+
+
+def model_stamp(model: Any, waived: Collection[str]) -> ModelStamp:
+    return ModelStamp(
+        weights.stamp(dict(weights.base_weights(model))),
+        structure.stamp(model, _ignored_attributes(waived)),
+        _arithmetic(model),
+    )
+
+
+def waived_in(stated: Mapping[str, Any]) -> tuple[str, ...]:
+    """They are needed before the config is built, which refuses a `waive` of another type."""
+    names = stated.get("waive")
+    return tuple(map(str, names)) if isinstance(names, list | tuple) else ()
 
 
 def to_config(model: Any, stated: Mapping[str, Any], *, has_changed: bool) -> Config:
@@ -35,19 +71,68 @@ def to_config(model: Any, stated: Mapping[str, Any], *, has_changed: bool) -> Co
     builder.require(phase="native", target="native", separator=None, lookahead=0)
     builder.require(layers=None, world_size=1, kv_groups=1, kv_dtype=str(model.dtype))
     builder.suggest(placeholder_token_ids=hf.placeholder_ids(config))
-    builder.add_to_namespace(**hf.namespace_of(config), transformers=_settings_of(config))
+    builder.add_to_namespace(
+        **hf.namespace_of(config), transformers=structure.config_fields(config)
+    )
+    builder.add_to_namespace(**_arithmetic_entries(model), remote_code=_remote_code(model))
     builder.add_to_layout(engine="transformers", format=chunks.FORMAT)
+    census = Census.of("transformers")
+    ignored = _ignored_attributes(waived_in(stated))
+    builder.review(census, Kind.SETTING, structure.departures(model, ignored))
+    builder.review(census, Kind.ENVIRONMENT, _variables(census))
     return builder.build()
 
 
-def _settings_of(config: Any) -> Any:
-    """`from_pretrained` takes overrides of any of these, and no weight shows them."""
+def _ignored_attributes(waived: Collection[str]) -> list[str]:
+    census = Census.of("transformers")
+    return [
+        *census.names(Kind.SETTING, Role.HARMLESS),
+        *census.names(Kind.SETTING, Role.REQUEST),
+        *census.unlisted(Kind.SETTING, waived),
+    ]
 
-    def kept(fields: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            name: kept(value) if isinstance(value, Mapping) else value
-            for name, value in fields.items()
-            if name not in _NOT_OF_THE_KV
-        }
 
-    return kept(AS_TABLES.plain(config.to_dict()))
+def _arithmetic(model: Any) -> Arithmetic:
+    modules = list(model.modules())
+    return Arithmetic(
+        implementations(modules, "_attn_implementation"),
+        implementations(modules, "_experts_implementation"),
+        reduced_precision(model),
+    )
+
+
+def _arithmetic_entries(model: Any) -> dict[str, object]:
+    arithmetic = _arithmetic(model)
+    text_config = model.config.get_text_config(decoder=True)
+    has_softcap = getattr(text_config, "attn_logit_softcapping", None) is not None
+    return {
+        "attention": [name for name in arithmetic.attention if name not in _EXACT_ATTENTION],
+        "experts": [name for name in arithmetic.experts if name not in _EXACT_EXPERTS],
+        "matmul_precision": arithmetic.matmul_precision,
+        # SDPA, which is the default, leaves the cap out.
+        "softcap": has_softcap and text_config._attn_implementation != "sdpa",
+    }
+
+
+def _remote_code(model: Any) -> list[str]:
+    """The digests of the checkpoint's own Python files, wherever they were copied to."""
+    from transformers.dynamic_module_utils import get_relative_import_files
+
+    classes = {base for module in model.modules() for base in type(module).__mro__}
+    remote = [cls for cls in classes if package_of(cls) == REMOTE_CODE]
+    try:
+        files = {inspect.getfile(cls) for cls in remote}
+        files.update(*map(get_relative_import_files, list(files)))
+        contents = [Path(file).read_bytes() for file in files]
+    except (OSError, TypeError) as error:
+        raise ConfigError(f"cannot read the model's own code: {error}; load it again") from None
+    return sorted({hashlib.sha256(content).hexdigest()[:32] for content in contents})
+
+
+def _variables(census: Census) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if value not in ("", "0")
+        and (name.startswith(_OWN_VARIABLES) or census.group(Kind.ENVIRONMENT, name))
+    }

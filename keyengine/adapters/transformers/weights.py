@@ -17,17 +17,21 @@ def unwrapped(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def without_peft(module: Any) -> Any:
+    """The module that a PEFT layer wraps, or else `module` itself."""
+    inner = next((name for name in _WRAPPED if name in module._modules), None)
+    is_wrapper = inner is not None and type(module).__module__.startswith("peft.")
+    return without_peft(module._modules[inner]) if is_wrapper else module
+
+
 def base_weights(module: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """The weights under the names that they have without PEFT, and none of a LoRA's."""
-    children = dict(module.named_children())
-    if inner := next((name for name in _WRAPPED if name in children), None):
-        yield from base_weights(children[inner], path)
-        return
+    module = without_peft(module)
     for name, tensor in module.named_parameters(recurse=False):
         yield path + name, tensor
     for name, tensor in module.named_buffers(recurse=False):
         yield path + name, tensor
-    for name, child in children.items():
+    for name, child in module.named_children():
         yield from base_weights(child, f"{path}{name}.")
 
 
