@@ -46,6 +46,7 @@ class LegacyConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     model: str | None = None
     dtype: str | None = None
     clean_for: str | None = None
+    layer_order: Literal["model", "groups"] | None = None
 
     def __post_init__(self) -> None:
         default = "blake3" if self.path == "mp" else "builtin"

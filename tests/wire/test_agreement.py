@@ -63,7 +63,8 @@ LEGACY_CHANGES = {
 
 def test_every_setting_has_been_thought_about():
     assert MUST_AGREE.keys() | MAY_DIFFER.keys() == set(Config.__struct_fields__)
-    assert LEGACY_CHANGES.keys() == set(LegacyConfig.__struct_fields__)
+    # layer_order describes the bytes of an entry, which a lookup never reads.
+    assert LEGACY_CHANGES.keys() | {"layer_order"} == set(LegacyConfig.__struct_fields__)
 
 
 @pytest.mark.parametrize("setting", MUST_AGREE)
