@@ -82,11 +82,13 @@ class LoRAWatch:
         return watched.digest
 
     @contextmanager
-    def loading(self, slot: Hashable, folder: str) -> Iterator[None]:
+    def loading(
+        self, slot: Hashable, folder: str, digest: Callable[[str], str] = adapter_digest
+    ) -> Iterator[None]:
         """For an engine that reads `folder` once, inside this block."""
-        before = _digest_if_readable(folder)
+        before = _digest_if_readable(folder, digest)
         yield
-        is_unchanged = before is not None and before == _digest_if_readable(folder)
+        is_unchanged = before is not None and before == _digest_if_readable(folder, digest)
         self._slot(slot).learn(before if is_unchanged else None)
 
     def follow_memory(self, slot: Hashable, stamp: object, digest: Callable[[], str]) -> str:
@@ -124,9 +126,9 @@ class LoRAWatch:
             )
 
 
-def _digest_if_readable(folder: str) -> str | None:
+def _digest_if_readable(folder: str, digest: Callable[[str], str]) -> str | None:
     try:
-        return adapter_digest(folder)
+        return digest(folder)
     except RequestError as error:
         _logger.warning("requests for a LoRA will bypass the cache: %s", error)
         return None

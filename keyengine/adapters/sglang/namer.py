@@ -7,7 +7,9 @@ from typing import Any
 from keyengine.adapters.common.bypass import Bypasses
 from keyengine.adapters.common.lora_watch import LoRAWatch, SlotState
 from keyengine.adapters.common.weights_watch import WeightsState, WeightsWatch, with_weight_version
-from keyengine.adapters.sglang.reqs import UNKEYED, to_request
+from keyengine.adapters.sglang.fields import UNKEYED, check_fields
+from keyengine.adapters.sglang.loras import AppliedWeights
+from keyengine.adapters.sglang.reqs import to_request
 from keyengine.adapters.sglang.storage import PageNames
 from keyengine.engine import KeyEngine
 from keyengine.errors import IdentityError, KeyEngineError
@@ -38,10 +40,13 @@ class _NotedPages:
 class Namer:
     """It runs on the scheduler's thread."""
 
-    def __init__(self, engine: KeyEngine, loras: LoRAWatch, capacity: int) -> None:
+    def __init__(
+        self, engine: KeyEngine, loras: LoRAWatch, applied: AppliedWeights, capacity: int
+    ) -> None:
         self.bypasses = Bypasses()
         self.pages = PageNames(capacity)
         self._loras = loras
+        self._applied = applied
         # An update that states no weight_version leaves the old one in place.
         self._weights = WeightsWatch(
             _weight_version(), partial(with_weight_version, engine), retires_versions=True
@@ -78,8 +83,16 @@ class Namer:
         except KeyEngineError as error:
             self.bypasses.record(error)
             noted.tracker = None
-        if earlier is None and _is_confusable(req, self._loras):
+        if earlier is None and noted.tracker is None and self._must_stand_apart(req):
             req.extra_key = _APART + (req.extra_key or "")
+
+    def _must_stand_apart(self, req: Any) -> bool:
+        """Otherwise its pages would be stored under the keys of a request with the same hashes."""
+        try:
+            check_fields(req, self.engine.config.waive)
+        except IdentityError:
+            return True
+        return _is_confusable(req, self._loras)
 
     def _admit(self, req: Any) -> Tracker:
         if _is_confusable(req, self._loras):
@@ -95,9 +108,10 @@ class Namer:
                 "was never used",
                 reason="weights_updated",
             )
-        digest = self._loras.digest(req.lora_id)
+        whole = self._loras.digest(req.lora_id)
+        digest = whole and self._applied.digest(req.lora_id, whole)
         known = {} if digest is None else {req.lora_id: LoRA(digest=digest)}
-        return self.engine.track(to_request(req, adapters=known))
+        return self.engine.track(to_request(req, adapters=known, waive=self.engine.config.waive))
 
     def _advance(self, req: Any, noted: _NotedPages, tracker: Tracker) -> None:
         from sglang.srt.mem_cache.radix_cache import RadixKey

@@ -5,10 +5,13 @@ import os
 import pkgutil
 import weakref
 from collections.abc import Callable
+from functools import partial
 from importlib import metadata
 from typing import Any
 
 from keyengine.adapters.common.lora_watch import LoRAWatch
+from keyengine.adapters.sglang.attention import check_layers_are_causal
+from keyengine.adapters.sglang.loras import AppliedWeights, folder_digest
 from keyengine.adapters.sglang.namer import Namer
 from keyengine.adapters.sglang.settings import to_config
 from keyengine.engine import KeyEngine
@@ -33,6 +36,7 @@ _WEIGHT_UPDATES = [
 _logger = logging.getLogger("keyengine")
 # LoRAs that are given at launch load before the cache exists.
 _loras = LoRAWatch()
+_applied = AppliedWeights()
 _namers: weakref.WeakSet[Namer] = weakref.WeakSet()
 
 
@@ -60,7 +64,7 @@ def _create_cache(context: Any) -> Any:
     settings = os.environ.get(CONFIG_VARIABLE) or None
     engine = KeyEngine(to_config(context.model_config, params, settings))
     device_pages = params.token_to_kv_pool_allocator.size // params.page_size
-    namer = Namer(engine, _loras, capacity=2 * device_pages + _WAITING_PAGES)
+    namer = Namer(engine, _loras, _applied, capacity=2 * device_pages + _WAITING_PAGES)
     cache = create_unified_radix_cache(context, cache_class=KeyedRadixCache)
     cache.name_pages_with(namer)
     _namers.add(namer)
@@ -75,6 +79,13 @@ def _check_server(context: Any) -> None:
     memory = get_memory()
     if not version.startswith(_RELEASE):
         raise ConfigError(f"SGLang is at {version}, and keyengine's plugin is for {_RELEASE}x")
+    if runner := getattr(context.tp_worker, "model_runner", None):
+        check_layers_are_causal(runner.model)
+    if context.disable_radix_cache and not context.server_args.disable_radix_cache:
+        raise ConfigError(
+            "SGLang turned its radix cache off for this model or these settings, so it reuses no "
+            "prefix; drop --radix-cache-backend keyengine"
+        )
     problems = {
         "add --enable-hierarchical-cache": not context.enable_hierarchical_cache,
         "drop --disable-radix-cache": context.disable_radix_cache,
@@ -100,8 +111,11 @@ def _load_lora(load: Callable[..., Any], manager: Any, lora_ref: Any) -> Any:
 
     if get_memory().radix_cache_backend != BACKEND:
         return load(manager, lora_ref)
-    with _loras.loading(lora_ref.lora_id, lora_ref.lora_path):
-        return load(manager, lora_ref)
+    digest = partial(folder_digest, manager.load_config)
+    with _loras.loading(lora_ref.lora_id, lora_ref.lora_path, digest):
+        result = load(manager, lora_ref)
+    _applied.note(manager, lora_ref.lora_id)
+    return result
 
 
 def _note_tensors(manager: Any, lora_ref: Any, *arguments: Any, **options: Any) -> None:

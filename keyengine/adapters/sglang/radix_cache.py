@@ -4,6 +4,7 @@ from typing import Any
 
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
+from keyengine.adapters.sglang.backend_names import BackendNames
 from keyengine.adapters.sglang.namer import Namer
 from keyengine.adapters.sglang.storage import KeyedStorage
 from keyengine.engine import KeyEngine
@@ -60,4 +61,5 @@ class KeyedRadixCache(UnifiedRadixCache):
                 f"the storage backend {type(backend).__name__} publishes KV events under SGLang's "
                 "own hashes; choose another, or drop --radix-cache-backend keyengine"
             )
-        controller.storage_backend = KeyedStorage(backend, self.namer.pages)
+        spell = BackendNames(backend, controller.storage_config)
+        controller.storage_backend = KeyedStorage(backend, self.namer.pages, spell)

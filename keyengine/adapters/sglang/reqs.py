@@ -1,9 +1,10 @@
 """Turns SGLang's `Req` into a `Request`, undoing what SGLang folds into tokens and keys."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from keyengine.adapters.common.media import media_from_runs
+from keyengine.adapters.sglang.fields import check_fields
 from keyengine.errors import IdentityError, RequestError, quote
 from keyengine.request import Request
 from keyengine.request.identity import LoRA, Media, PromptEmbeds
@@ -12,22 +13,20 @@ from keyengine.request.limits import MAX_TOKEN_ID
 EXTRA_KEY_TAG = "sglang.extra_key"
 _FIRST_PAD_VALUE = 1_000_000
 _PLACEHOLDER_FIELDS = {"IMAGE": "im_token_id", "VIDEO": "video_token_id", "AUDIO": "audio_token_id"}
-# Each changes the KV through the attention mask or the positions.
-UNKEYED = ("token_type_ids", "multi_item_delimiter_indices", "decision_layout", "dllm_config")
 
 
-def to_request(engine_request: Any, *, adapters: Mapping[str, LoRA] | None = None) -> Request:
+def to_request(
+    engine_request: Any, *, adapters: Mapping[str, LoRA] | None = None, waive: Collection[str] = ()
+) -> Request:
     """The request for a `Req`: its prompt and the output so far.
 
     `adapters` gives the LoRA behind each `lora_id`. Without it the id serves as a name.
+    `waive` names fields that the census lacks and that change no KV.
     """
     req = engine_request
     if not hasattr(req, "origin_input_ids") or not hasattr(req, "_user_cache_salt"):
         raise RequestError(f"the request is {quote(req)}; pass a Req of SGLang 1.0")
-    unkeyed = [name for name in UNKEYED if getattr(req, name, None) is not None]
-    if unkeyed or req.bidir_prefix_len >= 0:
-        name = unkeyed[0] if unkeyed else "bidir_prefix_len"
-        raise IdentityError(f"the request has {name}, which no key covers; leave it out")
+    check_fields(req, waive)
     tokens = list(req.origin_input_ids)
     media = _unpad(req, tokens)
     if max(tokens, default=0) > MAX_TOKEN_ID:

@@ -1,11 +1,28 @@
 """Turns the configuration of an SGLang scheduler into a keyengine config."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 from keyengine.adapters.common import hf_config as hf
+from keyengine.adapters.common.census import Census, Kind
 from keyengine.adapters.common.namespace import NamespaceBuilder
-from keyengine.adapters.common.revision import hub_checkpoint
+from keyengine.adapters.common.revision import (
+    Checkpoint,
+    content_digest,
+    draft_weights,
+    hub_checkpoint,
+)
+from keyengine.adapters.sglang.arguments import departing_arguments, resolved, unless_plain
+from keyengine.adapters.sglang.attention import check_config_is_causal, image_attention, text_config
+from keyengine.adapters.sglang.environment import departing_variables
 from keyengine.config import Config, ConfigSource
+
+_KERNELS_THAT_QUANTIZE = (
+    *("fp4_gemm_runner_backend", "fp8_gemm_runner_backend", "moe_a2a_backend"),
+    *("moe_runner_backend", "SGLANG_USE_AITER"),
+)
+_DENSE_UP_TO = "SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD"
 
 
 def to_config(
@@ -17,37 +34,101 @@ def to_config(
     """
     from sglang.srt import runtime_context
 
+    check_config_is_causal(model_config)
     model = runtime_context.get_model()
-    spec = runtime_context.get_spec()
-    rope_type = hf.rope_of(model_config.hf_config)["rope_type"]
-    draft = [
-        spec.speculative_algorithm,
-        spec.speculative_draft_model_path,
-        spec.speculative_draft_model_revision,
-        spec.speculative_draft_model_quantization,
-        spec.speculative_draft_kv_cache_dtype,
-    ]
+    kv_dtype = cache_params.token_to_kv_pool_allocator.get_kvcache().dtype
     builder = NamespaceBuilder(settings)
-    builder.name_weights(hub_checkpoint(model_config.model_path, model_config.revision))
-    # A key names one of SGLang's pages. Its storage backends add the rank themselves.
+    builder.name_weights(_checkpoint(model_config))
+    # A key names one of SGLang's pages. The rank is added to its stored name.
     builder.require(phase="native", target="native", separator=None, partial_chunks=False)
     builder.require(
-        kv_dtype=str(cache_params.token_to_kv_pool_allocator.get_kvcache().dtype),
+        kv_dtype=str(kv_dtype),
         chunk_size=cache_params.page_size,
         lookahead=int(cache_params.is_eagle),
     )
+    quantized_kv = _quantized_kv(model, model_config)
+    # A checkpoint can ask for fp8 KV by itself, and the KV's dtype then hides the model's.
+    may_hide_dtype = not quantized_kv and resolved("dtype") != "auto"
     builder.add_to_namespace(
         **hf.namespace_of(model_config.hf_config),
         quantization=model_config.quantization,
-        quantized_kv=model.kv_cache_dtype != "auto"
-        and [model.kv_cache_dtype, model.quantization_param_path, model_config.dtype],
-        # LongRoPE takes its short or its long factors by the length that the server allows.
-        context_length=rope_type != "default" and model_config.context_len,
+        quantized_kv=quantized_kv,
+        dtype=may_hide_dtype and model_config.dtype != kv_dtype and model_config.dtype,
+        context_length=_depends_on_length(model_config.hf_config) and model_config.context_len,
         overrides=model_config.model_override_args,
         dummy_weights=model.load_format == "dummy",
-        draft=spec.speculative_algorithm and draft,
+        load_format=model.load_format != "dummy" and unless_plain(model.load_format),
+        draft=_draft(runtime_context.get_spec(), model_config, builder.build().model),
         media=runtime_context.get_mm().mm_process_config,
+        image_attention=image_attention(model_config),
         weight_version=runtime_context.get_serving().weight_version,
     )
     builder.add_to_layout(engine="sglang", host=runtime_context.get_memory().hicache_mem_layout)
+    _review(builder, model_config)
     return builder.build()
+
+
+def _checkpoint(model_config: Any) -> Checkpoint:
+    is_from_another_process = (
+        resolved("load_format") == "remote_instance"
+        or resolved("weight_cache_mode") == "client"
+        or resolved("enable_hi_engram")
+    )
+    if is_from_another_process:  # so the hub cache of this one says nothing about them
+        return Checkpoint(model_config.model_path)
+    return hub_checkpoint(model_config.model_path, model_config.revision)
+
+
+def _quantized_kv(model: Any, model_config: Any) -> list[object] | None:
+    path = model.quantization_param_path
+    if model.kv_cache_dtype == "auto" and not path:
+        return None
+    scales = content_digest(Path(path)) if path else None
+    return [model.kv_cache_dtype, scales, model_config.dtype]
+
+
+def _depends_on_length(hf_config: Any) -> bool:
+    """LongRoPE takes its short or its long factors by the length that the server allows."""
+    is_scaled: bool = hf.rope_of(hf_config)["rope_type"] != "default"
+    return is_scaled or not hf.rope_types(hf_config).isdisjoint(hf.LENGTH_DEPENDENT_ROPES)
+
+
+def _draft(spec: Any, model_config: Any, model_name: str) -> list[object] | None:
+    if not spec.speculative_algorithm:
+        return None
+    source = spec.speculative_draft_model_path
+    revision = spec.speculative_draft_model_revision
+    is_local = bool(source) and os.path.exists(source)
+    has_same_revision = is_local or (revision or "main") == (model_config.revision or "main")
+    if source == model_config.model_path and has_same_revision:
+        source = model_name  # its layers are in the model's checkpoint, which is named already
+    elif is_local:
+        source = draft_weights(source)
+        revision = None
+    elif source:
+        revision = draft_weights(source, revision).rpartition("@")[2]
+    return [
+        spec.speculative_algorithm,
+        source,
+        revision,
+        spec.speculative_draft_model_quantization,
+        spec.speculative_draft_kv_cache_dtype,
+    ]
+
+
+def _review(builder: NamespaceBuilder, model_config: Any) -> None:
+    census = Census.of("sglang")
+    departing = {Kind.SETTING: departing_arguments(), Kind.ENVIRONMENT: departing_variables(census)}
+    idle: list[str] = []  # they change KV on some servers, but not on this one
+    if not model_config.quantization:
+        idle += _KERNELS_THAT_QUANTIZE
+    if resolved("tp_size") == 1:
+        idle.append("ROCM_QUICK_REDUCE_QUANTIZATION")  # ROCm's images set it
+    if not resolved("enable_multi_layer_eagle"):
+        idle.append("speculative_num_steps")
+    # SGLang sets it to the length up to which sparse attention takes every token anyway.
+    top_k = getattr(text_config(model_config), "index_topk", None)
+    if departing[Kind.ENVIRONMENT].get(_DENSE_UP_TO) == top_k:
+        idle.append(_DENSE_UP_TO)
+    for kind, values in departing.items():
+        builder.review(census, kind, {name: values[name] for name in values if name not in idle})

@@ -8,7 +8,7 @@ read nor written.
 import dataclasses
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from keyengine.key import CacheEngineKey
@@ -49,9 +49,13 @@ class PageNames:
 class KeyedStorage:
     """Stands in for a `HiCacheStorage`, in each call by which the cache controller names a page."""
 
-    def __init__(self, backend: Any, pages: PageNames) -> None:
+    def __init__(
+        self, backend: Any, pages: PageNames, spell: Callable[[list[str]], list[str]] = list
+    ) -> None:
+        """`spell` turns the texts of keys into names that the backend takes."""
         self._backend = backend
-        self._names = pages.names
+        self._texts = pages.names
+        self._spell = spell
 
     def __getattr__(self, name: str) -> Any:
         # A call that a later SGLang adds must not reach the backend with SGLang's own hashes.
@@ -68,7 +72,7 @@ class KeyedStorage:
     def batch_exists_v2(
         self, keys: Sequence[str], pool_transfers: Any = None, extra_info: Any = None
     ) -> Any:
-        transfers = pool_transfers and self._transfers(pool_transfers)
+        transfers = pool_transfers and _renamed(pool_transfers, self._names)
         return self._backend.batch_exists_v2(self._names(keys), transfers, self._info(extra_info))
 
     def batch_get(self, keys: Sequence[str], target_locations: Any) -> Any:
@@ -79,34 +83,39 @@ class KeyedStorage:
 
     def batch_get_v2(self, transfers: Any, extra_info: Any = None) -> Any:
         info = self._info(extra_info)
-        return self._backend.batch_get_v2(self._transfers(transfers), extra_info=info)
+        return self._backend.batch_get_v2(_renamed(transfers, self._names), extra_info=info)
 
     def batch_set(self, keys: Sequence[str], values: Any) -> Any:
-        names = self._names(keys)
-        return _all_named(names) and self._backend.batch_set(names, values)
+        texts = self._texts(keys)
+        return _all_named(texts) and self._backend.batch_set(self._spell(texts), values)
 
     def batch_set_v1(self, keys: Sequence[str], host_indices: Any, extra_info: Any = None) -> Any:
-        names = self._names(keys)
-        if not _all_named(names):
-            return [False] * len(names)
-        return self._backend.batch_set_v1(names, host_indices, self._info(extra_info))
+        texts = self._texts(keys)
+        if not _all_named(texts):
+            return [False] * len(texts)
+        return self._backend.batch_set_v1(self._spell(texts), host_indices, self._info(extra_info))
 
     def batch_set_v2(self, transfers: Any, extra_info: Any = None) -> Any:
-        renamed = self._transfers(transfers)
-        if not all(_all_named(transfer.keys or ()) for transfer in renamed):
-            return {transfer.name: [False] * len(transfer.keys or ()) for transfer in renamed}
-        return self._backend.batch_set_v2(renamed, extra_info=self._info(extra_info))
+        keyed = _renamed(transfers, self._texts)
+        if not all(_all_named(transfer.keys or ()) for transfer in keyed):
+            return {transfer.name: [False] * len(transfer.keys or ()) for transfer in keyed}
+        spelled = _renamed(keyed, self._spell)
+        return self._backend.batch_set_v2(spelled, extra_info=self._info(extra_info))
 
-    def _transfers(self, transfers: Iterable[Any]) -> list[Any]:
-        return [
-            dataclasses.replace(transfer, keys=transfer.keys and self._names(transfer.keys))
-            for transfer in transfers
-        ]
+    def _names(self, pages: Sequence[str]) -> list[str]:
+        return self._spell(self._texts(pages))
 
     def _info(self, info: Any) -> Any:
         if info is None or not info.prefix_keys:
             return info
         return dataclasses.replace(info, prefix_keys=self._names(info.prefix_keys))
+
+
+def _renamed(transfers: Iterable[Any], rename: Callable[[list[str]], list[str]]) -> list[Any]:
+    return [
+        dataclasses.replace(transfer, keys=transfer.keys and rename(transfer.keys))
+        for transfer in transfers
+    ]
 
 
 def _all_named(names: Iterable[str]) -> bool:
