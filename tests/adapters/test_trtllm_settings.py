@@ -167,6 +167,14 @@ def test_a_path_stands_for_its_content(name, tmp_path):
     assert tokens("a", b"1") == tokens("b", b"1") != tokens("a", b"2")
 
 
+def test_copies_of_a_model_share_under_the_operators_name(tmp_path):
+    copies = [{"model": write_adapter(tmp_path / folder, b"1")} for folder in "ab"]
+    assert [engine_for(copy, model="org/vlm").config for copy in copies] == [
+        engine_for().config
+    ] * 2
+    assert engine_for(copies[0]).namespace_id != engine_for(copies[1]).namespace_id
+
+
 def test_a_draft_model_needs_a_version_of_its_own():
     with pytest.raises(ConfigError, match="the draft model 'org/not-in-any-cache'"):
         engine_for(EAGLE | {"speculative_config.speculative_model": "org/not-in-any-cache"})

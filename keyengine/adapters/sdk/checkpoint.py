@@ -116,13 +116,13 @@ def _differences(
     for name in sorted(given.keys() | original.keys()):
         value = given.get(name)
         was = original.get(name)
-        if _is_section(name, value) and _is_section(name, was):
+        if _is_section(value, name) and _is_section(was, name):
             yield from _differences(value, was, (*path, name))
         elif value != was:
             yield (*path, name), value
 
 
-def _is_section(name: str, value: Any) -> TypeGuard[Mapping[str, Any]]:
+def _is_section(value: Any, name: str) -> TypeGuard[Mapping[str, Any]]:
     if not isinstance(value, Mapping) or name in ("quantization_config", "per_layer_config"):
         return False
     return "model_type" in value or name.endswith("_config")

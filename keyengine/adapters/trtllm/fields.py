@@ -27,7 +27,8 @@ def check_fields(source: Any, waived: Collection[str]) -> None:
     has_probe = hasattr(source, "try_get_encoder_output_len")
     if field(source, "try_get_encoder_output_len" if has_probe else "encoder_output_len"):
         raise _unkeyed("encoder_output_len")
-    doubtful = _doubtful_members(type(source)) | (getattr(source, "__dict__", {}).keys() - _sound())
+    kind: type = type(source)
+    doubtful = _doubtful_members(kind) | (getattr(source, "__dict__", {}).keys() - _sound())
     present = sorted(name for name in doubtful if _is_set(source, name))
     Census.of("trtllm").check_request(Kind.REQUEST, present, waived)
     _check_positions(source)
@@ -79,7 +80,8 @@ def _is_set(source: Any, name: str) -> bool:
 
 def _check_positions(source: Any) -> None:
     """M-RoPE's positions follow from the prompt and its media, unless the caller gave others."""
-    mrope = (field(source, "py_multimodal_data") or {}).get("mrope_config")
+    payload = field(source, "py_multimodal_data")
+    mrope = payload.get("mrope_config") if isinstance(payload, Mapping) else None
     if not isinstance(mrope, Mapping):
         return
     if mrope.get("mrope_rotary_cos_sin") is not None:
