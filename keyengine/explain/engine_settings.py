@@ -61,8 +61,10 @@ def _as_table(value: object) -> Mapping[str, Any]:
 
 def _names_behind(census: Census, entry: str) -> list[str]:
     """Those of the entry, or else of the nearest table around it that has any."""
-    while entry:
-        if names := census.names_behind(entry):
-            return names
-        entry, _, _ = entry.rpartition(".")
+    table = entry
+    while table:
+        if names := census.names_behind(table):
+            # Some tables hold settings under their own names.
+            return [name for name in names if entry.endswith(f".{name}")] or names
+        table, _, _ = table.rpartition(".")
     return []
