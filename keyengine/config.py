@@ -28,6 +28,8 @@ VLLM_ALGORITHMS = ("sha256", "sha256_cbor", "sha256_cbor_64bit", "xxhash", "xxha
 
 _TokenId = Annotated[int, Meta(ge=0, le=MAX_TOKEN_ID)]
 _ShardCount = Annotated[int, Meta(ge=1, le=MAX_SHARD_NUMBER)]
+# Every token, a window of so many, or a recurrent state.
+_Kept = Literal["all", "state"] | Annotated[int, Meta(ge=1, le=2**63 - 1)]
 
 
 class Ranks(NamedTuple):
@@ -95,6 +97,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     producer: dict[str, dict[str, Any]] = {}
     legacy: LegacyConfig = LegacyConfig()
     waive: tuple[str, ...] = ()
+    kv_group_keeps: tuple[_Kept, ...] = ()
 
     def __post_init__(self) -> None:
         force_setattr(self, "kv_dtype", canonical_dtype(self.kv_dtype))
@@ -150,6 +153,18 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 has_legacy_keys and self.legacy.path != "mp" and self.kv_groups > 1,
                 "kv_groups is set, but LMCache's in-process keys name no group; remove it, or set "
                 "legacy.path",
+            ),
+            (
+                len(self.kv_group_keeps) not in (0, self.kv_groups),
+                f"kv_group_keeps describes {len(self.kv_group_keeps)} groups, and kv_groups is "
+                f"{self.kv_groups}; describe each group once",
+            ),
+            (
+                bool(
+                    set(self.kv_group_keeps) - {"all"} and (self.partial_chunks or self.separator)
+                ),
+                "a group that keeps a window or a state needs whole chunks in one chain; remove "
+                "partial_chunks and separator",
             ),
             (
                 for_mp and self.world_size > 255,

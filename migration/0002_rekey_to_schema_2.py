@@ -66,7 +66,10 @@ def suspect_weaker_keys(
     """
     engine = context.engine
     bare = engine.legacy_keys(request.replace(mm=()))
-    names = old.for_shard(layer=0 if engine.config.layers else None)
+    keeps = engine.config.kv_group_keeps
+    # A group that keeps a window or a state is not stored for every chunk.
+    group = keeps.index("all") if "all" in keeps else 0
+    names = old.for_shard(layer=0 if engine.config.layers else None, group=group)
     unchanged = set(bare.hashes)
     with_media = [at for at, chunk_hash in enumerate(old.hashes) if chunk_hash not in unchanged]
     firmly = not (with_media and context.store.contains([names[with_media[0]]])[0])

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from keyengine.config import Config
 from keyengine.engine import KeyEngine
 from keyengine.key import KeyChain, end_of
 from keyengine.stores.reader import StoreReader
@@ -24,7 +25,8 @@ class Hit(NamedTuple):
 def lookup(engine: KeyEngine, store: StoreReader, chains: Iterable[KeyChain]) -> Hit:
     """The longest hit of any chain, such as those of `engine.plan(request).reads`.
 
-    A chunk counts only if every rank, layer and KV group has it. The first chain wins a tie.
+    Every rank, layer and KV group must have the chunks that it would load: all of them, or for a
+    window or a state the last ones. The first chain wins a tie.
     """
     best = Hit()
     for chain in chains:
@@ -39,6 +41,9 @@ def lookup(engine: KeyEngine, store: StoreReader, chains: Iterable[KeyChain]) ->
 
 def _count_chunks(engine: KeyEngine, store: StoreReader, chain: KeyChain) -> int:
     config = engine.config
+    needs = _trailing_chunks(config)
+    if any(needs):
+        return _count_with_windows(engine, store, chain, needs)
     shards = chain.scope.world_size * (config.layers or 1) * config.kv_groups
     # One shard bounds the hit, so a miss does not pay for spelling every layer's names.
     first = chain.for_shard(0, 0 if config.layers else None, 0)
@@ -47,6 +52,43 @@ def _count_chunks(engine: KeyEngine, store: StoreReader, chain: KeyChain) -> int
         return bound
     names = engine.stored_names(chain.prefix(bound), all_shards=True)
     return _count_leading(store, names) // shards
+
+
+def _count_with_windows(
+    engine: KeyEngine, store: StoreReader, chain: KeyChain, needs: list[int | None]
+) -> int:
+    """A longer prefix may hit where a shorter one does not, so all that could are asked for."""
+    if None in needs:
+        whole = chain.for_shard(0, 0 if engine.config.layers else None, needs.index(None))
+        chain = chain.prefix(_count_leading(store, engine.stored_names(whole)))
+    if not chain:
+        return 0
+    names = engine.stored_names(chain, all_shards=True)
+    shards = len(names) // len(chain)
+    found: list[bool] = []
+    for at in range(0, len(names), _LARGEST_BATCH):
+        found += store.contains(names[at : at + _LARGEST_BATCH])
+    runs = [0] * len(needs)  # for each group, the chunks in a row that it has, up to this one
+    longest = 0
+    for count in range(1, len(chain) + 1):
+        of_chunk = found[(count - 1) * shards : count * shards]
+        runs = [
+            run + 1 if all(of_chunk[group :: len(needs)]) else 0 for group, run in enumerate(runs)
+        ]
+        if all(run >= min(need or count, count) for run, need in zip(runs, needs, strict=True)):
+            longest = count
+    return longest
+
+
+def _trailing_chunks(config: Config) -> list[int | None]:
+    """For each described KV group, how many of a hit's last chunks it loads. None is all."""
+
+    def of_group(kept: int | str) -> int | None:
+        if isinstance(kept, int):
+            return -(-kept // config.chunk_size)
+        return 1 if kept == "state" else None
+
+    return list(map(of_group, config.kv_group_keeps))
 
 
 def _count_leading(store: StoreReader, names: list[str]) -> int:

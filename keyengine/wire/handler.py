@@ -91,7 +91,7 @@ class Handler:
             max_message_bytes,
             messages.MAX_BATCH,
             namespace_settings(engine.config),
-            settings,
+            replace(settings, more={}),  # a client that sends none may refuse the field
         )
 
     def read(self, frames: Sequence[bytes]) -> Received:
@@ -159,6 +159,8 @@ class Handler:
             return self.metrics.stats()
         if call.settings is not None:
             Agreement(call.settings, self._settings).check_lookup_by_request()
+        if call.settings is not None and call.settings.more:
+            return replace(self._hello, settings=self._settings)
         return self._hello
 
     def _agreement(self, stated: Raw) -> Agreement:

@@ -1,7 +1,8 @@
 """The frames of protocol 1: a header and a body, each one msgpack map.
 
 An unknown field is refused wherever it stands, since it may be identity. So any change to these
-structs is a new protocol version; tests/wire/vectors.json pins them.
+structs is a new protocol version; tests/wire/vectors.json pins them. A new setting goes into
+`Settings.more`.
 """
 
 from functools import cache

@@ -15,7 +15,7 @@ from msgspec.structs import asdict
 
 from keyengine.config import NAMESPACE_FIELDS, Config, LegacyConfig
 from keyengine.engine import KeyEngine
-from keyengine.errors import IdentityError, quote
+from keyengine.errors import IdentityError, printable, quote
 from keyengine.key import SCHEMA, Keys
 from keyengine.legacy.phases import PhasePolicy
 from keyengine.producers.loader import BUILT_IN
@@ -26,6 +26,7 @@ from keyengine.wire.errors import MismatchError
 _STORAGE = ("layout", "world_size", "layers", "kv_groups", "target", "mp_hash")
 _KEYING = ("partial_chunks", "placeholder_token_ids")
 _MOST_SHOWN = 8
+_LONGEST_NAME = 80
 
 
 class LegacyProfile(Struct, frozen=True, forbid_unknown_fields=True):
@@ -37,8 +38,12 @@ class LegacyProfile(Struct, frozen=True, forbid_unknown_fields=True):
     dtype: str
 
 
-class Settings(Struct, frozen=True, forbid_unknown_fields=True):
-    """No field has a default, so that a client cannot agree by leaving one out."""
+class Settings(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """Only `more` has a default, so that a client cannot agree by leaving a field out.
+
+    `more` holds the settings that a config need not have, and takes new ones within protocol 1. It
+    is not sent while it is empty, so a peer that does not know it never meets it needlessly.
+    """
 
     layout: str | None
     world_size: int
@@ -51,6 +56,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     producers: dict[str, dict[str, Any]]
     reads: tuple[int, ...]
     legacy: LegacyProfile | None
+    more: dict[str, Any] = {}
 
     @classmethod
     def of(cls, engine: KeyEngine) -> Self:
@@ -81,6 +87,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
             {name: _options(config, name) for name in names},
             phase.reads,
             profile,
+            {"kv_group_keeps": list(config.kv_group_keeps)} if config.kv_group_keeps else {},
         )
 
 
@@ -123,7 +130,8 @@ def differences(
 ) -> Iterator[str]:
     for name, ours in client.items():
         if (theirs := server.get(name)) != ours:
-            yield f"{prefix}{name} is {_show(ours)} on the client and {_show(theirs)} on the server"
+            sides = f"{_show(ours)} on the client and {_show(theirs)} on the server"
+            yield f"{prefix}{printable(name[:_LONGEST_NAME])} is {sides}"
 
 
 def _show(value: object) -> str:
@@ -142,6 +150,8 @@ class Agreement:
         stated = asdict(client)
         own = asdict(server)
         self._storage = list(differences({name: stated[name] for name in _STORAGE}, own))
+        # What a client leaves out of `more`, the server's own config decides.
+        self._storage += differences(client.more, server.more)
         self._keying = list(differences({name: stated[name] for name in _KEYING}, own))
         self._reading = list(_reading_differences(client, server))
         # A built-in producer speaks only about its own field, and a plugin about any request.

@@ -30,6 +30,7 @@ MUST_AGREE = {
     "world_size": ({"world_size": 2}, "world_size is 2 on the client and 1 on the server"),
     "layers": ({"layers": 2}, "layers is 2"),
     "kv_groups": ({"kv_groups": 2}, "kv_groups is 2"),
+    "kv_group_keeps": ({"kv_group_keeps": ["state"]}, r"kv_group_keeps is \['state'\]"),
     "target": ({"target": "lmcache-inprocess"}, "target is 'lmcache-inprocess'"),
     "partial_chunks": ({"partial_chunks": True}, "partial_chunks is True"),
     "placeholder_token_ids": ({"placeholder_token_ids": [7]}, r"placeholder_token_ids is \[7\]"),

@@ -53,8 +53,9 @@ def write_config(config: Config, path: str) -> None:
     """Write the TOML with which the command line gives the keys that this engine gives."""
     settings = _without_none(msgspec.to_builtins(config, builtin_types=(bytes,)))
     settings["legacy"] = _without_none(settings["legacy"])
-    if not config.waive:
-        del settings["waive"]  # so that a release without that setting reads the file
+    for name in ("waive", "kv_group_keeps"):
+        if not settings[name]:
+            del settings[name]  # so that a release without that setting reads the file
     try:
         text = tomli_w.dumps(settings)
     except TypeError:
