@@ -24,6 +24,7 @@ class Copies(KVConnectorMetadata):
 
     loads: list[tuple[str, int]] = field(default_factory=list)
     stores: list[tuple[str, int]] = field(default_factory=list)
+    waiting: set[str] = field(default_factory=set)  # the requests that the loads are for
 
 
 class DirectoryConnector(KVConnectorBase_V1):
@@ -35,8 +36,14 @@ class DirectoryConnector(KVConnectorBase_V1):
         self._store = open_store(url, create=True)
         self._block_size = vllm_config.cache_config.block_size
         self._failed_blocks = set()
+        self._loaded = set()
         if role == KVConnectorRole.SCHEDULER:
-            self.adapter = VLLMAdapter(vllm_config, chunk_size=self._block_size, phase="native")
+            self.adapter = VLLMAdapter(
+                vllm_config,
+                kv_cache_config=kv_cache_config,
+                chunk_size=self._block_size,
+                phase="native",
+            )
             self._requests = {}
             self._hits = {}
             self._blocks = {}
@@ -54,19 +61,24 @@ class DirectoryConnector(KVConnectorBase_V1):
         first = num_computed_tokens // self._block_size
         count = [*self._store.contains(names[first:]), False].index(False)
         self._hits[request.request_id] = first, names[first : first + count]
-        return count * self._block_size, False
+        # True makes the request wait for its load, so that nothing is computed on a failed one.
+        return count * self._block_size, count > 0
 
     def update_state_after_alloc(self, request, blocks, num_external_tokens):
         first, names = self._hits.pop(request.request_id, (0, []))
         names = names[: num_external_tokens // self._block_size]
         self._blocks[request.request_id] = block_ids = list(blocks.get_block_ids()[0])
         self._copies.loads += zip(names, block_ids[first:], strict=False)
+        if names:
+            self._copies.waiting.add(request.request_id)
 
     def build_connector_meta(self, scheduler_output):
         cached = scheduler_output.scheduled_cached_reqs
         for request_id, added in zip(cached.req_ids, cached.new_block_ids, strict=True):
-            if added and request_id not in getattr(cached, "resumed_req_ids", ()):
-                self._blocks[request_id] += added[0]
+            # A request that resumes may list again the blocks that it was allocated.
+            known = self._blocks[request_id]
+            if added and added[0][:1] != known[:1]:
+                known += added[0]
         for request_id, count in scheduler_output.num_scheduled_tokens.items():
             request, keys = self._requests[request_id]
             first = request.num_computed_tokens // self._block_size
@@ -98,7 +110,9 @@ class DirectoryConnector(KVConnectorBase_V1):
         self._layers = kv_caches
 
     def start_load_kv(self, forward_context, **kwargs):
-        for name, block in self._get_connector_metadata().loads:
+        copies = self._get_connector_metadata()
+        self._loaded |= copies.waiting
+        for name, block in copies.loads:
             payload = self._store.get(name)
             if payload is None:  # evicted since the lookup
                 self._failed_blocks.add(block)
@@ -107,11 +121,14 @@ class DirectoryConnector(KVConnectorBase_V1):
                 self._layers[layer][block].copy_(values)
 
     def wait_for_save(self):
-        if self._failed_blocks:
-            return  # KV that was computed after a gap is wrong
         for name, block in self._get_connector_metadata().stores:
             values = {layer: kv[block].contiguous().clone() for layer, kv in self._layers.items()}
             self._store.put(name, safetensors.torch.save(values))
+
+    def get_finished(self, finished_req_ids):
+        loaded = self._loaded
+        self._loaded = set()
+        return None, loaded
 
     def get_block_ids_with_load_errors(self):
         failed = self._failed_blocks

@@ -46,7 +46,7 @@ class KeyEngineConnector(PlannedConnector):
         config = _resolved_config(vllm_config)
         settings = _checked_settings(vllm_config, config)
         if self._is_scheduler:
-            adapter = VLLMAdapter(vllm_config, **settings)
+            adapter = VLLMAdapter(vllm_config, kv_cache_config=kv_cache_config, **settings)
             self._lmcache = stock.LMCacheConnectorV1Impl(vllm_config, role, self)
             _check_started(self._lmcache.lookup_client)
             self._lookups = InProcessLookups(self._lmcache)

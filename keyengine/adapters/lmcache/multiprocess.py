@@ -18,6 +18,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadat
 from keyengine.adapters.common.spelling import those_set
 from keyengine.adapters.common.weights_watch import with_weight_version
 from keyengine.adapters.lmcache.connector import PlannedConnector, waived_names
+from keyengine.adapters.lmcache.kv_groups import may_be_grouped
 from keyengine.adapters.lmcache.mp_lookups import MPLookups, wire_address
 from keyengine.adapters.lmcache.planner import (
     Admission,
@@ -32,14 +33,17 @@ from keyengine.adapters.vllm.engine import make_engine
 from keyengine.adapters.vllm.options import Options, read_weight_version
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError
+from keyengine.legacy.layer_order import refuse_grouped_layers
 from keyengine.legacy.lmcache_names import LMCacheScope
 from keyengine.legacy.phases import PhasePolicy
 from keyengine.targets.lmcache_mp import model_name
 
 
 def _models_of(engine: KeyEngine) -> list[str]:
-    """The model names under which the engine's phase reads."""
+    """The model names under which the engine's phase reads. Raises if it would misread them."""
     phase = PhasePolicy.of(engine)
+    if phase.is_migrating:
+        refuse_grouped_layers(engine.config.legacy)
     models = [model_name(engine.scope)] if phase.uses_schema_2 else []
     if phase.reads_legacy:
         models.append(LMCacheScope.of_legacy(engine.config).model)
@@ -84,7 +88,12 @@ class KeyEngineMPConnector(PlannedConnector):
         server = self._first = self._connect()
         self._chunk_size = server.lmcache_tokens_per_chunk
         settings = {
-            "legacy": {"path": "mp", "model": server.model_name},
+            "kv_cache_config": kv_cache_config,
+            "legacy": {
+                "path": "mp",
+                "model": server.model_name,
+                "layer_order": "groups" if may_be_grouped(vllm_config) else None,
+            },
             "target": "lmcache-mp",
             "chunk_size": self._chunk_size,
             "world_size": server.world_size,

@@ -4,6 +4,9 @@ import pytest
 
 from engines.lmcache.mp_server import MPServer
 from engines.lmcache.rig import CHUNK, Engine
+from engines.vllm.builders import RELEASE
+from keyengine.stores import open_store
+from support import wait_until
 
 _servers = []
 
@@ -29,7 +32,7 @@ def folder(request, path, tmp_path):
 
 
 @pytest.fixture
-def start(request, path, folder):
+def start(request, path, folder, monkeypatch):
     """Starts engines that share one cache. `config` is the keyengine config."""
     if path == "mp":
         where = request.getfixturevalue("mp_server").options
@@ -37,6 +40,8 @@ def start(request, path, folder):
         where = {"lmcache.remote_url": f"fs://127.0.0.1:0{folder}"}
         # Engines cannot share legacy entries under the default hash without PYTHONHASHSEED.
         where["lmcache.pre_caching_hash_algorithm"] = "sha256_cbor"
+        if RELEASE < (0, 32):  # nor, there, under any other
+            monkeypatch.setenv("PYTHONHASHSEED", "0")
     engines = []
 
     def start_engine(options=None, config=None, **settings):
@@ -53,3 +58,12 @@ def start(request, path, folder):
 def cold():
     """An engine with no cache of any kind."""
     return Engine()
+
+
+def wait_for_store(engine, folder, request):
+    """Returns the request's names, once all of them are in the directory."""
+    keys = engine.connector.adapter.engine
+    names = keys.stored_names(keys.keys(request), all_shards=True)
+    with open_store(folder) as store:
+        wait_until(lambda: all(store.contains(names)), "entries under keyengine's names")
+    return names

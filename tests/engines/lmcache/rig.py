@@ -5,6 +5,7 @@ identity and on the KV before it, as read from those tensors, so one wrong chunk
 KV and the output. And `CPUMover` does the copies of LMCache's CUDA kernels for the in-process path.
 """
 
+import copy
 import hashlib
 import pickle
 import tempfile
@@ -20,31 +21,30 @@ from lmcache.inprocess.integration.vllm.vllm_service_factory import VllmServiceF
 from lmcache.inprocess.v1.cache_engine import LMCacheEngineBuilder
 from lmcache.inprocess.v1.config_base import validate_and_set_config_value
 from lmcache.inprocess.v1.gpu_connector.gpu_connectors import VLLMPagedMemLayerwiseGPUConnector
-from vllm.config import set_current_vllm_config
+from vllm.config import ParallelConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.forward_context import set_forward_context
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup
-from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
-from engines.vllm.builders import IMAGE_TOKEN, VLM, build_config, build_request, content_id
+from engines.lmcache import releases
+from engines.vllm.builders import (
+    HAS_EMBEDS_MASK,
+    IMAGE_TOKEN,
+    VLM,
+    build_config,
+    build_request,
+    content_id,
+)
 from keyengine import Media, Request
 from support import wait_until
 
 BLOCK, CHUNK, LAYERS, HEAD = 16, 32, 2, 16
-_SMALL = {
-    "num_hidden_layers": LAYERS,
-    "num_attention_heads": 1,
-    "num_key_value_heads": 1,
-    "head_dim": HEAD,
-}
 _ROW_BYTES = LAYERS * 2 * HEAD * 2
 _LAYER_NAMES = [f"model.layers.{layer}.attn" for layer in range(LAYERS)]
 CONNECTORS = {"inprocess": "KeyEngineConnector", "mp": "KeyEngineMPConnector"}
@@ -80,10 +80,10 @@ class Blind:
 
 
 def __getattr__(name):
-    """LMCache's MP connector, less its reading of KV groups, which vLLM 0.35 has broken."""
+    """LMCache's MP connector, less its reading of KV groups, which not every vLLM allows."""
     if name != "StockMPConnector":
         raise AttributeError(name)
-    missing = {"get_kv_cache_spec_kind": None}
+    missing = {"get_kv_cache_spec_kind": None, "KVCacheSpecKind": mock.Mock()}
     with mock.patch.multiple("vllm.v1.kv_cache_interface", create=True, **missing):
         from lmcache.integration.vllm.lmcache_mp_connector import LMCacheMPConnector
 
@@ -153,13 +153,21 @@ class CPUMover(VLLMPagedMemLayerwiseGPUConnector):
         yield
 
 
-def kv_cache_config(blocks, manager=FullAttentionManager, **params):
-    spec = AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=HEAD, dtype=torch.bfloat16)
-    layers = {name: manager.layer_config(spec, **params) for name in _LAYER_NAMES}
-    return KVCacheConfig(blocks, [], [KVCacheGroup.from_layers(layers)])
+def kv_cache_config(blocks, window=None):
+    return releases.one_kv_group(_LAYER_NAMES, blocks, BLOCK, HEAD, window)
 
 
-def engine_config(path, options=None, *, stock=False, prefix_caching=False, transfer=None, **more):
+def engine_config(
+    path,
+    options=None,
+    *,
+    stock=False,
+    prefix_caching=False,
+    transfer=None,
+    ranks=1,
+    text_config=None,
+    **more,
+):
     """`path` is "inprocess", "mp", None for no connector, or any other that `transfer` names."""
     names = {
         "kv_connector": CONNECTORS.get(path),
@@ -175,16 +183,25 @@ def engine_config(path, options=None, *, stock=False, prefix_caching=False, tran
     if path == "inprocess":
         lmcache_utils._config_instance = None  # LMCache keeps one config for a process
         options = {"lmcache.chunk_size": CHUNK, "lmcache.max_local_cpu_size": 0.02} | options
+    if ranks > 1:
+        split = ParallelConfig(tensor_parallel_size=ranks, distributed_executor_backend="mp")
+        more["parts"] = {"parallel_config": split}
+    small = {
+        "num_hidden_layers": LAYERS,
+        "num_attention_heads": ranks,
+        "num_key_value_heads": ranks,
+        "head_dim": HEAD,
+    }
     config = build_config(
         VLM,
         options=options,
         transfer=names | (transfer or {}),
         cache={"enable_prefix_caching": prefix_caching},
-        hf_overrides={"text_config": _SMALL},
+        hf_overrides={"text_config": small | (text_config or {})},
         mm_processor_kwargs={"do_image_splitting": False},
         **more,
     )
-    config.cache_config.kv_cache_layout = "LBHNC"
+    releases.resolve_kv_layout(config)
     return config
 
 
@@ -217,36 +234,56 @@ def _forget_lmcache_engine():
         getattr(LMCacheEngineBuilder, table).pop(name)
 
 
+class Rank:
+    """One worker: its KV cache, and its side of the connector."""
+
+    def __init__(self, path, config, caches, number):
+        self.kv = {
+            name: torch.zeros(caches.num_blocks, 1, BLOCK, 2 * HEAD, dtype=torch.bfloat16)
+            for name in _LAYER_NAMES
+        }
+        self.connector = self.lmcache = None
+        if path is None:
+            return
+        join_process_group(config)
+        config = copy.copy(config)
+        config.parallel_config = copy.copy(config.parallel_config)
+        config.parallel_config.rank = number
+        if path == "inprocess":
+            self.lmcache = _start_lmcache_engine(config)
+        try:
+            self.connector = KVConnectorFactory.create_connector(
+                config, KVConnectorRole.WORKER, caches
+            )
+        finally:
+            if path == "inprocess":
+                _forget_lmcache_engine()
+        with mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector):
+            self.driver = ActiveKVConnector(config, self.kv)
+
+    def flush(self):
+        backends = self.lmcache.storage_manager.storage_backends if self.lmcache else {}
+        if remote := backends.get("RemoteBackend"):
+            wait_until(lambda: not remote.put_tasks, "LMCache's last writes")
+
+
 class Engine:
-    """One vLLM instance."""
+    """One vLLM instance. As under tensor parallelism, each rank's KV depends on all ranks'."""
 
     def __init__(self, path=None, options=None, *, blocks=512, **settings):
         self.path, self.weights = path, "base"
         self.config = config = engine_config(path, options or {}, **settings)
         config.cache_config.num_gpu_blocks = blocks
         caches = kv_cache_config(blocks)
-        self.kv = {
-            name: torch.zeros(blocks, 1, BLOCK, 2 * HEAD, dtype=torch.bfloat16)
-            for name in _LAYER_NAMES
-        }
         init_none_hash(sha256)
-        self.worker = self._driver = None
-        if path is not None:
-            join_process_group(config)
-            if path == "inprocess":
-                self.lmcache = _start_lmcache_engine(config)
-            self.worker = KVConnectorFactory.create_connector(
-                config, KVConnectorRole.WORKER, caches
-            )
-            if path == "inprocess":
-                _forget_lmcache_engine()
-            with mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.worker):
-                self._driver = ActiveKVConnector(config, self.kv)
+        count = config.parallel_config.world_size
+        self.ranks = [Rank(path, config, caches, number) for number in range(count)]
+        self._aggregator = KVOutputAggregator(count)
+        self._layers = [tensor for rank in self.ranks for tensor in rank.kv.values()]
+        self.worker, self.lmcache = self.ranks[0].connector, self.ranks[0].lmcache
         self.connector = None
         try:
-            self.scheduler = config.scheduler_config.get_scheduler_cls()(
-                config, caches, StructuredOutputManager(config), BLOCK, BLOCK
-            )
+            self.scheduler = releases.new_scheduler(config, caches, BLOCK)
         except BaseException:
             self.close()
             raise
@@ -282,7 +319,7 @@ class Engine:
             self.step()
             if not self.config.cache_config.enable_prefix_caching:
                 # KV left in a free block must not pass for KV that was loaded.
-                for tensor in self.kv.values():
+                for tensor in self._layers:
                     tensor.zero_()
 
     def step(self):
@@ -292,26 +329,33 @@ class Engine:
         if self.before_worker:
             self.before_worker(plan)
         request_ids = list(plan.num_scheduled_tokens)
+        workers = [] if self.worker is None else self.ranks
         if not request_ids:
             time.sleep(0.001)
-            idle = self._driver.no_forward(plan) if self._driver else ModelRunnerOutput([])
-            self._report(plan, idle)
+            self._report(plan, [rank.driver.no_forward(plan) for rank in workers], [])
             return
         with set_forward_context({}, self.config):
-            if self._driver:
-                self._driver.pre_forward(plan)
+            for rank in workers:
+                rank.driver.pre_forward(plan)
                 for name in _LAYER_NAMES:
-                    self.worker.wait_for_layer_load(name)
+                    rank.connector.wait_for_layer_load(name)
             sampled = [self._forward(name, plan.num_scheduled_tokens[name]) for name in request_ids]
-            if self._driver:
+            outputs = []
+            for rank in workers:
                 for name in _LAYER_NAMES:
-                    self.worker.save_kv_layer(name, self.kv[name], None)
-            transfers = self._driver and self._driver.post_forward(plan.finished_req_ids)
-        output = ModelRunnerOutput(request_ids, sampled, kv_connector_output=transfers)
-        self._report(plan, output)
+                    rank.connector.save_kv_layer(name, rank.kv[name], None)
+                transfers = releases.post_forward(rank.driver, plan)
+                outputs.append(releases.runner_output(request_ids, sampled, transfers))
+        self._report(plan, outputs, sampled)
 
-    def _report(self, plan, output):
+    def _report(self, plan, outputs, sampled):
         """With async scheduling the next step is planned before this one's output is seen."""
+        if not outputs:
+            output = releases.runner_output(list(plan.num_scheduled_tokens), sampled)
+        elif len(outputs) == 1:
+            [output] = outputs
+        else:
+            output = self._aggregator.aggregate([copy.copy(each) for each in outputs])
         self._unreported.append((plan, output))
         while len(self._unreported) > self.config.scheduler_config.async_scheduling:
             self.scheduler.update_from_output(*self._unreported.pop(0))
@@ -330,11 +374,12 @@ class Engine:
             token = request.all_token_ids[position] if is_known else self._sampled[request_id]
             seed = state.digest() + repr((weights, token, _media_at(request, position))).encode()
             # Clearing a bit of each byte keeps every value a finite bfloat16.
-            row = bytes(byte & 0xBF for byte in hashlib.shake_128(seed).digest(_ROW_BYTES))
+            drawn = hashlib.shake_128(seed).digest(_ROW_BYTES * len(self.ranks))
+            row = bytes(byte & 0xBF for byte in drawn)
             state.update(row)
             rows += row
-        values = torch.frombuffer(rows, dtype=torch.bfloat16).view(count, LAYERS, 2 * HEAD)
-        for layer, tensor in enumerate(self.kv.values()):
+        values = torch.frombuffer(rows, dtype=torch.bfloat16).view(count, -1, 2 * HEAD)
+        for layer, tensor in enumerate(self._layers):
             tensor.view(-1, 2 * HEAD)[slots[start:]] = values[:, layer]
         before = self._results.get(request_id, Result(b"", [], 0, start))
         self._results[request_id] = before._replace(
@@ -346,7 +391,7 @@ class Engine:
         return [self._sampled[request_id]]
 
     def _read(self, slots):
-        layers = [tensor.view(-1, 2 * HEAD)[slots] for tensor in self.kv.values()]
+        layers = [tensor.view(-1, 2 * HEAD)[slots] for tensor in self._layers]
         return torch.stack(layers, 1).view(torch.uint8).numpy().tobytes()
 
     def _adapter_weights(self, lora):
@@ -364,19 +409,18 @@ class Engine:
         self.flush()
         # LMCache's in-process connector would end the ZMQ context of the whole process.
         if not hasattr(self.worker, "_lmcache_engine"):
-            for side in filter(None, (self.connector, self.worker)):
+            for side in filter(None, (self.connector, *(rank.connector for rank in self.ranks))):
                 side.shutdown()
-        if self.path == "inprocess":
+        for lmcache in filter(None, (rank.lmcache for rank in self.ranks)):
             # The one thread of LMCache's that would keep the process from ending.
-            loop = self.lmcache.storage_manager.loop
+            loop = lmcache.storage_manager.loop
             loop.call_soon_threadsafe(loop.stop)
         self.worker = None
 
     def flush(self):
-        """Wait for the in-process engine's writes to its remote store."""
-        backends = self.lmcache.storage_manager.storage_backends if self.path == "inprocess" else {}
-        if remote := backends.get("RemoteBackend"):
-            wait_until(lambda: not remote.put_tasks, "LMCache's last writes")
+        """Wait for the in-process engines' writes to their remote store."""
+        for rank in self.ranks:
+            rank.flush()
 
     def __enter__(self):
         return self
@@ -407,7 +451,8 @@ def _media_at(request, position):
         span = feature.mm_position
         if span.offset <= position < span.offset + span.length:
             seen.append((feature.mm_hash, position - span.offset, span.length))
-    embeds, mask = request.prompt_embeds, request.prompt_is_token_ids
+    embeds = request.prompt_embeds
+    mask = request.prompt_is_token_ids if HAS_EMBEDS_MASK else None
     if embeds is not None and position < len(embeds) and not (mask and mask[position]):
         seen.append(embeds[position].tolist())
     return seen

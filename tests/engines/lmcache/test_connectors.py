@@ -7,10 +7,9 @@ import pytest
 import torch
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
-from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
 from vllm.v1.request import RequestStatus
 
-from engines.lmcache.fixtures import cold, folder, mp_server, path, start
+from engines.lmcache.fixtures import cold, folder, mp_server, path, start, wait_for_store
 from engines.lmcache.rig import (
     WrongKV,
     check,
@@ -23,17 +22,9 @@ from engines.lmcache.rig import (
 )
 from engines.vllm.builders import lora_request, write_adapter
 from keyengine import ConfigError, Media, Request
-from keyengine.stores import open_store
-from support import json_lines, run_cli, wait_until
+from support import json_lines, run_cli
 
 in_process = pytest.mark.parametrize("path", ["inprocess"])
-
-
-def wait_for_store(engine, folder, request):
-    keys = engine.connector.adapter.engine
-    names = keys.stored_names(keys.keys(request), all_shards=True)
-    with open_store(folder) as store:
-        wait_until(lambda: all(store.contains(names)), "entries under keyengine's names")
 
 
 def test_stock_lmcache_gives_one_adapter_s_kv_to_another(start, cold, tmp_path):
@@ -90,10 +81,11 @@ def test_streamed_parts_are_stored_with_their_media(start, cold):
         session = engine.add(opening, resumable=True, max_tokens=3)
         engine.drain(until=lambda: engine.scheduler.num_waiting_for_streaming_input)
         kept = session.output_token_ids[:2]
-        engine.add(prompt(part, (image, 50)), request_id=session.request_id, resumable=True)
+        same_session = {"request_id": session.request_id, "resumable": True, "max_tokens": 3}
+        engine.add(prompt(part, (image, 50)), **same_session)
         engine.drain(until=lambda: engine.scheduler.num_waiting_for_streaming_input)
         whole[image] = prompt(opening.tokens.tolist(), kept, part, (image, 50))
-        assert engine.result(session).kv == cold.run(whole[image]).kv
+        assert engine.result(session).kv == cold.run(whole[image], max_tokens=3).kv
         engine.scheduler.finish_requests(session.request_id, RequestStatus.FINISHED_ABORTED)
         engine.drain()
     assert [check(engine, cold, request) for request in whole.values()] == [96, 96]
@@ -164,31 +156,6 @@ def test_a_weight_update_moves_to_new_keys_and_back(start, cold, tmp_path):
     assert check(engine, cold, request) == 64
 
 
-def test_a_load_that_fails_is_recomputed_and_spoils_no_entry(start, cold, folder, path):
-    engine, opening = start({"lmcache.local_cpu": False}), text(70)
-    engine.run(Request(opening))
-    wait_for_store(engine, folder, Request(opening))
-    longer, failures = Request(opening + text(70)), []
-
-    def lose_entries(step):
-        for index, load in enumerate(step.kv_connector_metadata.loads):
-            failures.append(load)
-            if path == "inprocess":
-                for file in folder.glob("*.data"):
-                    file.unlink()
-            else:  # the server has locked the entries, so ask it for some that it never had
-                absent = engine.connector.adapter.engine.keys(prompt(140))
-                step.kv_connector_metadata.loads[index] = load._replace(keys=absent)
-
-    engine.before_worker = lose_entries
-    assert engine.run(longer).kv == cold.run(longer).kv
-    assert len(failures) == 1
-    engine.before_worker = None
-    engine.run(Request(opening))
-    engine.flush()
-    assert check(engine, cold, longer) >= 64
-
-
 @in_process
 @pytest.mark.parametrize(
     ("option", "hit"),
@@ -214,37 +181,6 @@ def test_eager_prefetch_and_a_consumer_that_only_reads(start, cold):
     reader = start({"lmcache.mp.eager_prefetch": True}, transfer={"kv_role": "kv_consumer"})
     request = prompt(10, ("a", 60))
     assert [check(engine, cold, request) for engine in (reader, start(), reader)] == [0, 0, 64]
-
-
-@in_process
-def test_no_pin_outlives_its_request(start):
-    engine, request = start(blocks=8), prompt(100)
-    engine.run(request)
-    running, waiting = (engine.add(request, max_tokens=5) for _ in range(2))
-    engine.step()
-    engine.step()
-    assert running.num_computed_tokens and engine.lmcache.lookup_pins  # no room for the second
-    engine.scheduler.finish_requests(waiting.request_id, RequestStatus.FINISHED_ABORTED)
-    engine.drain()
-    memory = engine.lmcache.storage_manager.storage_backends["LocalCPUBackend"].hot_cache
-    assert len(memory) == 3 and not any(chunk.is_pinned for chunk in memory.values())
-
-
-@pytest.mark.parametrize("path", ["mp"])
-def test_no_lock_outlives_its_request(start, folder):
-    engine, request = start(blocks=8, prefix_caching=True), prompt(100)
-    engine.run(request)
-    wait_for_store(engine, folder, request)
-    engine.run(request)  # vLLM's own cache has it all, so the server's hit goes unused
-    running, waiting = engine.add(prompt(100), max_tokens=12), engine.add(request)
-    engine.drain(until=lambda: running.num_output_tokens > 9)  # no room for the second
-    engine.scheduler.finish_requests(waiting.request_id, RequestStatus.FINISHED_ABORTED)
-    engine.drain()
-    keys = engine.connector.adapter.engine
-    with open_store(folder) as store:
-        store.delete(store.find(keys.stored_names(keys.keys(request))))
-    engine.connector._server.reset_cache()  # drops all that is not locked
-    assert start().run(request).hit == 0
 
 
 @in_process
@@ -283,7 +219,7 @@ def test_an_unsupported_mode_stops_the_start(path, name, value):
 
 
 def test_a_window_of_kv_stops_the_start(path):
-    caches = kv_cache_config(8, SlidingWindowManager, sliding_window=32)
+    caches = kv_cache_config(8, window=32)
     with pytest.raises(ConfigError, match="keeps every token"):
         connect(engine_config(path, {}), caches=caches)
 

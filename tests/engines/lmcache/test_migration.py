@@ -6,7 +6,8 @@ import pytest
 from engines.lmcache.fixtures import cold, folder, mp_server, path, start
 from engines.lmcache.rig import check, prompt, text
 from engines.vllm.builders import lora_request, write_adapter
-from keyengine import Request
+from keyengine import ConfigError, Request
+from keyengine.logs import LogWriter
 from keyengine.stores import open_store
 from support import run_cli, wait_until
 
@@ -100,3 +101,49 @@ def test_lmcache_serves_what_migrate_promoted(request, start, cold, folder, stor
     run_cli("migrate", "apply", "--config", config, "--store", url, "--log", log, "--trust-log")
     native = start(where)
     assert [hit(native, cold, old) for old in (*logged, unlogged)] == [64, 96, 0]
+
+
+MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 512}
+
+
+@pytest.mark.parametrize("path", ["mp"])
+@pytest.mark.parametrize("phase", ["legacy", "dual"])
+@pytest.mark.parametrize(
+    "layers", [MIXED, {"sliding_window": 512}, {"attention_chunk_size": 512}], ids=str
+)
+def test_entries_that_stock_lmcache_grouped_are_not_read(start, phase, layers):
+    with pytest.raises(ConfigError, match="group by group") as refusal:
+        start(config={"phase": phase}, text_config=layers)
+    assert refusal.value.reason == "legacy_layer_order"
+
+
+@pytest.mark.parametrize(
+    ("path", "layers", "legacy"),
+    [
+        ("inprocess", MIXED, {}),  # there LMCache's own connector never has groups
+        ("mp", MIXED, {"layer_order": "model"}),
+        ("mp", MIXED | {"layer_types": ["full_attention"] * 2}, {}),
+    ],
+    ids=str,
+)
+def test_entries_in_the_model_s_own_order_are(start, cold, layers, legacy):
+    request = prompt(70)
+    hit(start(stock=True, text_config=layers), cold, request)
+    ours = start(config={"phase": "legacy", "legacy": legacy}, text_config=layers)
+    assert hit(ours, cold, request) == 64
+
+
+@pytest.mark.parametrize("path", ["mp"])
+def test_nor_are_grouped_entries_promoted(start, cold, folder, tmp_path):
+    log, config, request = tmp_path / "log", tmp_path / "keyengine.toml", prompt(70)
+    hit(start(stock=True, text_config=MIXED), cold, request)
+    native = start({"keyengine.write_config": str(config)}, text_config=MIXED)
+    wait_for_legacy(native, folder, request)
+    with LogWriter(log) as writer:
+        writer.write(request)
+    where = ["--config", config, "--store", folder]
+    for command in ("plan", "apply"):
+        refused = run_cli("migrate", command, *where, "--log", log, "--trust-log", status=2)
+        assert "legacy.layer_order is 'groups'" in refused.stderr
+    run_cli("migrate", "apply", *where)
+    assert [hit(native, cold, request) for _ in range(2)] == [0, 64]

@@ -79,3 +79,10 @@ def test_tokens_that_lost_their_keys_and_foreign_hashes_are_refused(cache):
 def test_settings_that_disagree_are_refused(ours, theirs, message):
     with pytest.raises(ConfigError, match=message):
         KeyEngineTokenDatabase(make_engine(**SETTINGS | ours), lmcache_config(**theirs), METADATA)
+
+
+@pytest.mark.parametrize(("stated", "warns"), [({}, True), ({"lmcache.remote_serde": "cg"}, False)])
+def test_a_lossy_serde_that_the_config_does_not_name_is_warned_of(caplog, stated, warns):
+    config = lmcache_config(remote_url="fs://127.0.0.1:0/store", remote_serde="cachegen")
+    KeyEngineTokenDatabase(make_engine(**SETTINGS, namespace=stated), config, METADATA)
+    assert ("lmcache.remote_serde changes the stored KV" in caplog.text) == warns
