@@ -65,7 +65,8 @@ def _check_transfers(request: VLLMRequest, waived: Collection[str]) -> None:
             )
     if of_encoder := transfer_params(request, "ec_transfer_params"):
         items = {feature.identifier for feature in request.mm_features or ()}
-        present += [f"ec_transfer_params.{key}" for key in of_encoder if key not in items]
+        others = {key: value for key, value in of_encoder.items() if key not in items}
+        present += _keys(others, "ec_transfer_params.")
     if present:
         Census.of("vllm").check_request(Kind.TRANSFER, present, waived)
 

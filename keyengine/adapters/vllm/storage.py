@@ -27,7 +27,7 @@ class Storage:
         self._cache = vllm_config.cache_config
         self._platform = current_platform
         self._departures = departures
-        self._has_specs = bool(layer_specs(kv_cache_config))
+        self._specs = layer_specs(kv_cache_config)
         self._mla_formats = mla_formats(kv_cache_config)
         self._format = self._resolve_format()
         self.is_quantized = self._format not in _UNQUANTIZED
@@ -98,7 +98,7 @@ class Storage:
 
     def _uses_mla(self) -> bool:
         """A worker may turn MLA off in its own environment."""
-        if self._has_specs:
+        if self._specs:
             return bool(self._mla_formats)
         return bool(getattr(self._model, "use_mla", False))
 
@@ -108,7 +108,7 @@ class Storage:
 
     def _unresolved_sparse_kernel(self) -> str | None:
         """With no specs to show which format the kernel picked, name what picks the kernel."""
-        if self._has_specs or not self._is_sparse() or self._format.endswith("_mla"):
+        if self._specs or not self._is_sparse() or self._format.endswith("_mla"):
             return None
         capability = self._platform.get_device_capability()
         generation = capability and capability.major
@@ -136,7 +136,12 @@ class Storage:
         from vllm.v1.attention.backends.cpu_attn import _get_attn_isa
 
         head_size = self._model.get_head_size()
-        kernel = str(_get_attn_isa(self._model.dtype, self._cache.block_size, head_size))
+        try:
+            kernel = str(_get_attn_isa(self._model.dtype, self._cache.block_size, head_size))
+        except AttributeError as error:
+            if error.name != "_is_amx_tile_supported":
+                raise
+            return None  # vLLM 0.18 on a later torch can schedule, but runs no attention on a CPU
         return None if kernel in _PLAIN_CPU_KERNELS else kernel
 
     def _axes(self) -> str | None:
@@ -145,7 +150,8 @@ class Storage:
         return getattr(self._cache, "kv_cache_layout", None if stated == "NHD" else stated)
 
     def _has_state(self) -> bool:
-        return getattr(self._model, "attn_type", None) in ("hybrid", "attention_free")
+        kinds = ("is_hybrid", "is_attention_free")
+        return any(getattr(self._model, kind, False) for kind in kinds)
 
     def _state_dtypes(self) -> dict[str, str]:
         """Those that are not what the checkpoint asks for."""
@@ -153,7 +159,8 @@ class Storage:
         own = str(self._model.dtype).removeprefix("torch.")
         conv = self._cache.mamba_cache_dtype.replace("auto", own)
         ssm = self._cache.mamba_ssm_cache_dtype.replace("auto", conv)
-        asked = getattr(text, "mamba_ssm_dtype", None) or getattr(
-            text, "mamba_ssm_cache_dtype", own
+        stated = (
+            getattr(text, name, None) for name in ("mamba_ssm_dtype", "mamba_ssm_cache_dtype")
         )
+        asked = next(filter(None, stated), own)
         return those_set(conv=conv != own and conv, ssm=ssm != asked and ssm)

@@ -1,40 +1,15 @@
 """Real `VllmConfig`s: what moves the namespace, what does not, and what is refused."""
 
-import json
 import re
-from pathlib import Path
 
 import pytest
-import torch
-from huggingface_hub import hf_hub_download
-from safetensors.torch import save_file
-from vllm.config import LoadConfig, LoRAConfig, ParallelConfig, SpeculativeConfig
+from vllm.config import LoadConfig, LoRAConfig
 from vllm.config.weight_transfer import WeightTransferConfig
 
 from engines.vllm.builders import LLM, VLM, build_config
+from engines.vllm.configs import LONG_ROPE, checkpoint, namespace, speculating
 from keyengine import Config, ConfigError, KeyEngine
 from keyengine.adapters.vllm import VLLMAdapter, to_config
-
-LONG_ROPE = {
-    "rope_type": "longrope",
-    "rope_theta": 10000.0,
-    "factor": 4.0,
-    "short_factor": [1.0] * 32,
-    "long_factor": [2.0] * 32,
-    "original_max_position_embeddings": 1024,
-}
-
-
-def namespace(model=LLM, settings=None, **how):
-    return KeyEngine(to_config(build_config(model, **how), settings)).namespace_id
-
-
-def checkpoint(folder, weight=0.0, **changes):
-    folder.mkdir(exist_ok=True)
-    settings = json.loads(Path(hf_hub_download(LLM, "config.json")).read_text())
-    (folder / "config.json").write_text(json.dumps(settings | changes))
-    save_file({"weight": torch.full([4], weight)}, folder / "model.safetensors")
-    return folder
 
 
 def test_the_revision_is_a_commit_and_the_dtype_is_resolved():
@@ -95,21 +70,11 @@ def test_a_local_checkpoint_is_renamed_when_rewritten_unless_the_operator_names_
     assert namespace(checkpoint(one, 1.0)) != before
 
 
-def speculating(**how):
-    config = build_config(LLM)
-    config.speculative_config = SpeculativeConfig(
-        target_model_config=config.model_config,
-        target_parallel_config=ParallelConfig(),
-        num_speculative_tokens=2,
-        **how,
-    )
-    return to_config(config)
-
-
 def test_eagle_looks_ahead_and_names_its_draft_while_ngram_changes_nothing(tmp_path):
-    eagle = speculating(method="eagle", model=str(checkpoint(tmp_path, num_hidden_layers=1)))
+    draft = str(checkpoint(tmp_path, num_hidden_layers=1))
+    eagle = to_config(speculating(method="eagle", model=draft))
     assert eagle.lookahead == 1 and str(tmp_path) in eagle.namespace["draft"]
-    ngram = speculating(method="ngram", prompt_lookup_max=3)
+    ngram = to_config(speculating(method="ngram", prompt_lookup_max=3))
     assert KeyEngine(ngram).namespace_id == namespace()
 
 
