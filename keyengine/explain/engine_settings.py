@@ -42,9 +42,10 @@ def _differing_entries(a: Mapping[str, Any], b: Mapping[str, Any], path: str = "
     for name in sorted(a.keys() | b.keys()):
         if repr(a.get(name)) == repr(b.get(name)):  # which tells 4 from 4.0, as keys do
             continue
-        tables = [_as_table(side.get(name)) for side in (a, b)]
-        if any(tables):
-            yield from _differing_entries(*tables, path=f"{path}{name}.")
+        of_a = _as_table(a.get(name))
+        of_b = _as_table(b.get(name))
+        if of_a or of_b:
+            yield from _differing_entries(of_a, of_b, f"{path}{name}.")
         else:
             yield path + name
 
