@@ -34,6 +34,11 @@ from keyengine.stores import open_store
 from support import ROOT
 
 CHUNK = 8
+# What the fixture `vlm` adds to the model changes no KV.
+SETTINGS = {
+    "chunk_size": CHUNK,
+    "waive": [f"{__name__}.vlm.<locals>.remembering", "model.tiles_seen"],
+}
 QUESTION = "What colour is the image? Answer in one word."
 RED, GREEN, BLUE = (square(colour) for colour in ("red", "green", "blue"))
 
@@ -78,7 +83,7 @@ def store(tmp_path):
 
 
 def cache_of(model, store, blind=False):
-    settings = {"chunk_size": CHUNK, "revision": "main"} | ({"producers": []} if blind else {})
+    settings = SETTINGS | {"revision": "v1"} | ({"producers": []} if blind else {})
     return PrefixCache(model, store, settings, plugins=[Blind()] if blind else [])
 
 
@@ -254,7 +259,7 @@ def test_after_a_restart_the_same_image_hits_and_another_misses(
     vlm, ask, store, tmp_path, monkeypatch
 ):
     red, blue = ask(RED, QUESTION), ask(BLUE, QUESTION)
-    checked(PrefixCache(vlm, store, {"chunk_size": CHUNK}), vlm, red)
+    checked(PrefixCache(vlm, store, SETTINGS), vlm, red)
     monkeypatch.setenv("PYTHONHASHSEED", "7")
     command = [sys.executable, "-c", _AFTER_A_RESTART, tmp_path / "kv", QUESTION]
     printed = subprocess.run(command, cwd=ROOT / "tests", stdout=subprocess.PIPE, check=True).stdout

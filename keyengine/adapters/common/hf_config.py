@@ -66,8 +66,13 @@ def check_guard(hf_config: Any, stated: Mapping[str, Any]) -> None:
         )
 
 
+def language_sections(hf_config: Any) -> list[_Section]:
+    """The top of the config, and then each section on the way down to the language model."""
+    return list(_way_to_language_model(as_mapping(hf_config)))
+
+
 def dtype_of(hf_config: Any) -> str:
-    for section in _way_to_language_model(as_mapping(hf_config)):
+    for section in language_sections(hf_config):
         if dtype := section.get("dtype") or section.get("torch_dtype"):
             return str(dtype)
     return "auto"  # which the config refuses, unless the caller names the dtype
@@ -75,8 +80,7 @@ def dtype_of(hf_config: Any) -> str:
 
 def rope_of(hf_config: Any) -> dict[str, Any]:
     """The language model's RoPE, spelled alike whichever generation of config holds it."""
-    *_, language_model = _way_to_language_model(as_mapping(hf_config))
-    return _rope_in(language_model)
+    return _rope_in(language_sections(hf_config)[-1])
 
 
 def rope_types(hf_config: Any) -> set[str]:

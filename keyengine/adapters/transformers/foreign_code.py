@@ -72,6 +72,9 @@ def _findings(model: Any) -> Iterator[_Finding]:
     modules = dict(model.named_modules(prefix="model"))
     for path, module in modules.items():
         yield from _on_module(path, module)
+        # The kernels library keeps its stand-ins for functions outside the tree of modules.
+        for name, stand_in in vars(module).get("_kernel_funcs", {}).items():
+            yield from _on_module(f"{path}.{name}", stand_in)
     used = [*map(type, modules.values()), transformers.DynamicCache, transformers.DynamicLayer]
     classes = dict.fromkeys(base for cls in dict.fromkeys(used) for base in cls.__mro__[:-1])
     for cls in classes:
@@ -90,6 +93,9 @@ def _on_module(path: str, module: Any) -> Iterator[_Finding]:
         is_neutral = package in _STOCK and name_of(code).endswith(_NEUTRAL_HOOKS)
         if not is_neutral and package not in QUANTIZERS:
             yield _Finding(name_of(code), f"a hook on {path}")
+    for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
+        if package_of(type(tensor)) not in _STOCK:
+            yield _Finding(name_of(type(tensor)), f"the class of {path}.{name}")
     for name, value in vars(module).items():
         if not callable(value) or name in ("_old_forward", "_loss_function"):
             continue
@@ -120,8 +126,10 @@ def _in_override(place: str, module: Any, name: str, value: Any) -> Iterator[_Fi
 
 
 def _is_hub_kernel(module: Any, code: Any) -> bool:
+    """transformers swaps these in as it loads. One from a local folder is the caller's own."""
     kernels = sys.modules.get("kernels")
-    if kernels is None or not hasattr(module, "kernel_layer_name"):
+    source = vars(module).get("_kernel_repo")
+    if kernels is None or type(source).__name__.startswith("Local"):
         return False
     return any(package_of(code) == each.module.__name__ for each in kernels.get_loaded_kernels())
 
@@ -145,13 +153,16 @@ def _in_class(cls: type) -> Iterator[_Finding]:
     if "forward" in vars(cls):
         *_, written = map(name_of, _layers(vars(cls)["forward"]))
         owner, _, method = written.rpartition(".")
-        if method == "forward" and "<locals>" not in owner and owner != name_of(cls):
+        is_borrowed = method == "forward" and owner not in map(name_of, cls.__mro__)
+        if is_borrowed and "<locals>" not in owner:
             yield _Finding(written, f"{cls.__name__}.forward")
 
 
 def _in_file(file: str) -> Iterator[_Finding]:
     if file.startswith(("transformers.", "torch.")) and file in sys.modules:
         for name, value in vars(sys.modules[file]).items():
+            if name.startswith("__"):  # torch.compile leaves its products under such names
+                continue
             if isinstance(value, functools.partial):
                 yield _Finding(f"{file}.{name}", "a function with arguments bound to it")
             elif callable(value) and not isinstance(value, type):

@@ -40,12 +40,19 @@ def check_resuming(model: Any, *, from_embeds: bool) -> None:
             model.eval()
             # The model's own defaults may ask for beams or for another cache.
             model.generation_config = transformers.GenerationConfig()
+            classes = _classes_in(model)
             problem = _SelfTest(model, from_embeds).problem()
+            if not problem and _classes_in(model) != classes:
+                problem = "swaps its own modules for a short prompt, and cannot be tested"
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
         raise support.unsupported(model, f"fails with a cache from outside ({cause})") from error
     if problem:
         raise support.unsupported(model, problem)
+
+
+def _classes_in(model: Any) -> list[type]:
+    return [type(module) for module in model.modules()]
 
 
 class _SelfTest:

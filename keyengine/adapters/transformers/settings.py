@@ -109,8 +109,7 @@ def _arithmetic_entries(model: Any) -> dict[str, object]:
         "attention": [name for name in arithmetic.attention if name not in _EXACT_ATTENTION],
         "experts": [name for name in arithmetic.experts if name not in _EXACT_EXPERTS],
         "matmul_precision": arithmetic.matmul_precision,
-        # SDPA, which is the default, leaves the cap out.
-        "softcap": has_softcap and text_config._attn_implementation != "sdpa",
+        "softcap_ignored": has_softcap and text_config._attn_implementation == "sdpa",
     }
 
 

@@ -53,6 +53,9 @@ def departures(model: Any, ignored: Collection[str]) -> dict[str, str]:
     actual = _Describer(ignored, weights.digest).structure(model)
     is_quantized = getattr(model, "hf_quantizer", None) is not None
     found: dict[str, dict[str, Any]] = defaultdict(dict)
+    # The config's type stands for the architecture only if the model's class is made for it.
+    if type(model.config) is not model.config_class:
+        found[_CLASS][""] = actual[""][_CLASS]
     for path in actual.keys() | expected.keys():
         has, should = actual.get(path, {}), expected.get(path, {})
         if has.get(_CLASS) != should.get(_CLASS):
@@ -69,10 +72,13 @@ def departures(model: Any, ignored: Collection[str]) -> dict[str, str]:
 def _built_anew(model: Any) -> Any:
     """None if the class needs more than a config. All of the model then counts as a departure."""
     import torch
+    from transformers.initialization import meta_device_safe_creation_ops
 
     try:
-        with randomness_kept(model.device), torch.device("meta"):
-            return type(model)(copy.deepcopy(model.config))
+        config = copy.deepcopy(model.config)
+        config.dtype = model.dtype  # saving a model leaves text there
+        with randomness_kept(model.device), torch.device("meta"), meta_device_safe_creation_ops():
+            return type(model)(config)
     except Exception:
         return None
 

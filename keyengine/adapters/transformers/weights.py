@@ -19,7 +19,7 @@ def unwrapped(model: Any) -> Any:
 
 def without_peft(module: Any) -> Any:
     """The module that a PEFT layer wraps, or else `module` itself."""
-    inner = next((name for name in _WRAPPED if name in module._modules), None)
+    inner = next((name for name in _WRAPPED if module._modules.get(name) is not None), None)
     is_wrapper = inner is not None and type(module).__module__.startswith("peft.")
     return without_peft(module._modules[inner]) if is_wrapper else module
 

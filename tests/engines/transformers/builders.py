@@ -4,6 +4,8 @@ import torch
 import transformers
 from PIL import Image
 
+from keyengine.adapters.transformers import PrefixCache
+
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 LLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Float32 sums in another order differ by about 1e-4. Another image's KV gives about 1 or more.
@@ -55,6 +57,9 @@ def text_inputs(tokens):
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
+PROMPT = text_inputs(range(3, 33))
+
+
 def square(colour, size=(64, 64)):
     return Image.new("RGB", size, colour)
 
@@ -97,6 +102,21 @@ def checked(cache, model, inputs, cold=None, **identity):
     assert drift(result.output, cold) < TOLERANCE, "the logits differ from a cold run's"
     assert result.output.sequences.tolist() == cold.sequences.tolist()
     return result.hit_tokens
+
+
+def cache_of(model, store, /, **settings):
+    return PrefixCache(model, store, {"chunk_size": 8} | settings)
+
+
+def hits(cache, model, inputs=PROMPT):
+    return [checked(cache, model, inputs) for _ in range(2)]
+
+
+def bypass_of(cache, model, **options):
+    """Generate through the cache, and give the reason for which the call ran cold."""
+    result = cache.generate(PROMPT, **WITH_LOGITS, **options)
+    assert drift(result.output, model.generate(**PROMPT, **WITH_LOGITS, **options)) < TOLERANCE
+    return result.bypass
 
 
 class Blind:

@@ -9,19 +9,13 @@ import pytest
 import transformers
 from transformers.models.auto import modeling_auto
 
+from engines.transformers.sweep.exceptions import ARGUMENTS
 from keyengine import ConfigError
 from keyengine.adapters.common import hf_config as hf
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 12345.0}
 GPTQ = {"quant_method": "gptq", "bits": 4}
 PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
-# What these classes lack at their defaults, or get wrong there.
-ARGUMENTS = {
-    "gemma4_assistant": {
-        "text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
-    },
-    "nougat": {"encoder": {"model_type": "donut-swin"}, "decoder": {"model_type": "mbart"}},
-}
 
 
 @pytest.fixture(scope="module")

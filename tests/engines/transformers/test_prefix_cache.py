@@ -9,38 +9,21 @@ import transformers
 from safetensors.torch import load_file
 
 from engines.transformers.builders import (
+    PROMPT,
     WITH_LOGITS,
+    cache_of,
     checked,
     drift,
     engine_request,
+    hits,
     save_adapter,
     text_inputs,
     tiny_llm,
 )
 from keyengine import ConfigError, LoRA, Media, Request, adapter_digest
-from keyengine.adapters.transformers import PrefixCache, to_request
+from keyengine.adapters.transformers import to_request
 from keyengine.stores import lookup, open_store
 from support import RedisServer
-
-PROMPT = text_inputs(range(3, 33))
-
-
-@pytest.fixture
-def store(tmp_path):
-    return open_store(tmp_path / "kv", create=True)
-
-
-@pytest.fixture
-def model():
-    return tiny_llm()
-
-
-def cache_of(model, store, **settings):
-    return PrefixCache(model, store, {"chunk_size": 8} | settings)
-
-
-def hits(cache, model, inputs=PROMPT):
-    return [checked(cache, model, inputs) for _ in range(2)]
 
 
 def test_a_batch_feature_gives_back_its_request():
