@@ -16,7 +16,7 @@ from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError
 from keyengine.key import Keys
 from keyengine.legacy.keys import LegacyKeys
-from keyengine.legacy.layer_order import refuse_grouped_layers
+from keyengine.legacy.layer_order import check_layer_order
 from keyengine.legacy.lmcache_hash import ChunkHash, check_recomputable
 from keyengine.legacy.lmcache_names import LMCacheScope, through_file_name
 from keyengine.migration.deployment import LegacyShare
@@ -67,7 +67,7 @@ class Ledger:
                 f"use target = 'lmcache-{config.legacy.path}'"
             )
         check_recomputable(config.legacy)
-        self._old = config.legacy
+        self._config = config
         self._share = LegacyShare(engine)
         self._target = target_of(config)
         scope = engine.scope
@@ -88,7 +88,7 @@ class Ledger:
 
     def saw(self, request: Request, timestamp: float | None) -> None:
         """Note a logged request, whether or not it wrote anything."""
-        refuse_grouped_layers(self._old)  # with no log nothing is promoted, and prune can follow
+        check_layer_order(self._config)  # with no log nothing is promoted, and prune can follow
         self._profiles.sample(request)
         if timestamp is not None:
             self._log_start = min(timestamp, self._log_start or timestamp)

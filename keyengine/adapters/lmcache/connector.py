@@ -8,7 +8,6 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 
-from keyengine.adapters.lmcache.kv_groups import refuse_partial_kv
 from keyengine.adapters.lmcache.planner import Planner
 from keyengine.adapters.vllm import VLLMAdapter
 from keyengine.adapters.vllm.options import Options
@@ -20,7 +19,6 @@ class PlannedConnector(KVConnectorBase_V1):
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any = None) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        refuse_partial_kv(vllm_config, kv_cache_config)
         self._is_scheduler = role == KVConnectorRole.SCHEDULER
         self._block_size: int = vllm_config.cache_config.block_size
         self._failed_blocks: set[int] = set()  # the worker's side adds to it
@@ -37,8 +35,7 @@ class PlannedConnector(KVConnectorBase_V1):
         return tokens, tokens != 0
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        groups = blocks.get_block_ids()
-        self._planner.allocated(request, groups[0] if groups else [], num_external_tokens)
+        self._planner.allocated(request, blocks.get_block_ids(), num_external_tokens)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once its load is whole."""

@@ -5,6 +5,8 @@ vLLM's prefix cache hands them to later requests, so the mark stays until a bloc
 
 from collections.abc import Iterable
 
+from keyengine.adapters.lmcache.transfers import NULL_BLOCK
+
 
 class ForeignBlocks:
     def __init__(self) -> None:
@@ -16,5 +18,6 @@ class ForeignBlocks:
     def note_written(self, blocks: Iterable[int], *, is_foreign: bool) -> None:
         if is_foreign:
             self._blocks.update(blocks)
+            self._blocks.discard(NULL_BLOCK)
         elif self._blocks:
             self._blocks.difference_update(blocks)

@@ -16,9 +16,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadat
 
 from keyengine.adapters.common.spelling import those_set
 from keyengine.adapters.lmcache.connector import PlannedConnector, waived_names
+from keyengine.adapters.lmcache.figures import in_process_figures
 from keyengine.adapters.lmcache.inprocess_loads import Loader, slots_of
 from keyengine.adapters.lmcache.inprocess_lookups import InProcessLookups
-from keyengine.adapters.lmcache.planner import Planner, Policy, Transfer
+from keyengine.adapters.lmcache.kv_groups import refuse_partial_kv
+from keyengine.adapters.lmcache.planner import Planner
 from keyengine.adapters.lmcache.settings import (
     PREFIX,
     refuse_shared_stages,
@@ -26,6 +28,7 @@ from keyengine.adapters.lmcache.settings import (
     unsupported,
 )
 from keyengine.adapters.lmcache.token_database import ChainDatabase, blank_tokens, settings_of
+from keyengine.adapters.lmcache.transfers import Policy, Transfer
 from keyengine.adapters.vllm import VLLMAdapter
 from keyengine.errors import ConfigError
 from keyengine.targets.lmcache_inprocess import address_of
@@ -43,6 +46,7 @@ class KeyEngineConnector(PlannedConnector):
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any = None) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
+        refuse_partial_kv(vllm_config, kv_cache_config)
         config = _resolved_config(vllm_config)
         settings = _checked_settings(vllm_config, config)
         if self._is_scheduler:
@@ -74,9 +78,9 @@ class KeyEngineConnector(PlannedConnector):
         """Keeps an idle engine stepping until its pins are gone."""
         return self._is_scheduler and self._lookups.has_work
 
-    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        self._planner.finish(request)
-        return False, None
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
+        admission = self._planner.finish(request)
+        return False, in_process_figures(request, admission, self._lmcache.config)
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self._lmcache.register_kv_caches(kv_caches)

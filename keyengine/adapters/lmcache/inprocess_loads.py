@@ -12,8 +12,8 @@ import torch
 from lmcache import torch_dev
 from lmcache.inprocess.v1.event_manager import EventType
 
-from keyengine.adapters.lmcache.planner import Transfer
 from keyengine.adapters.lmcache.token_database import blank_tokens
+from keyengine.adapters.lmcache.transfers import Transfer
 from keyengine.targets.lmcache_inprocess import address_of
 
 _logger = logging.getLogger("keyengine")

@@ -3,10 +3,11 @@
 import logging
 import threading
 import time
-from array import array
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from keyengine.adapters.lmcache.mp_clients import wire_tokens
+from keyengine.adapters.lmcache.mp_servers import ModelNames
 from keyengine.key import KeyChain
 from keyengine.targets.lmcache_mp import address_of
 
@@ -19,14 +20,12 @@ _CLOSE_SECONDS = 5
 class WireAddress(NamedTuple):
     model: str
     salt: str
-    tokens: bytes  # big-endian, as the server reads them
+    tokens: bytes
 
 
 def wire_address(keys: KeyChain, chunk_size: int) -> WireAddress:
     model, salt, packed = address_of(keys, chunk_size)
-    tokens = array("I", packed)
-    tokens.byteswap()
-    return WireAddress(model, salt, tokens.tobytes())
+    return WireAddress(model, salt, wire_tokens(packed))
 
 
 @dataclass
@@ -41,8 +40,9 @@ class MPLookups:
     So a thread follows each lookup that is given up early: an idle engine takes no more steps.
     """
 
-    def __init__(self, server: Any) -> None:
+    def __init__(self, server: Any, names: ModelNames) -> None:
         self._server = server
+        self._names = names
         self._asked: dict[str, WireAddress] = {}
         self._abandoned: dict[str, _Abandoned] = {}
         self._follower: threading.Thread | None = None
@@ -53,6 +53,7 @@ class MPLookups:
         with self._lock:
             if session not in self._asked:
                 address = wire_address(keys, server.lmcache_tokens_per_chunk)
+                address = address._replace(model=self._names.of(address.model))
                 self._asked[session] = address
                 server.model_name = address.model
                 server.maybe_submit_lookup_request(session, address.tokens, address.salt, options)
@@ -123,3 +124,40 @@ class MPLookups:
             address = self._asked[session]
             self._server.model_name = address.model
             self._server.free_lookup_locks(address.tokens, start, end, session, address.salt)
+
+
+class LookupsOnAll:
+    """A hit is what every server has. Each has names of its own, and so a client of its own.
+
+    A hit cannot be cut where a window or a state was found only for its end.
+    """
+
+    def __init__(self, servers: list[MPLookups], *, hits_can_be_cut: bool) -> None:
+        self._servers = servers
+        self._hits_can_be_cut = hits_can_be_cut
+
+    def poll(self, session: str, keys: KeyChain, options: dict[str, Any]) -> int | None:
+        answers = [server.poll(session, keys, options) for server in self._servers]
+        hits = [hit for hit in answers if hit is not None]
+        if len(hits) < len(answers):
+            return None
+        common = min(hits) if self._hits_can_be_cut or len(set(hits)) == 1 else 0
+        for server, hit in zip(self._servers, hits, strict=True):
+            server.unlock_tail(session, common, hit)
+        return common
+
+    def unlock_tail(self, session: str, start: int, end: int) -> None:
+        for server in self._servers:
+            server.unlock_tail(session, start, end)
+
+    def settle(self, session: str, keys: KeyChain, unlock: int | None, loads: bool) -> None:
+        for server in self._servers:
+            server.settle(session, keys, unlock, loads)
+
+    def end_session(self, session: str) -> None:
+        for server in self._servers:
+            server.end_session(session)
+
+    def close(self) -> None:
+        for server in self._servers:
+            server.close()

@@ -1,39 +1,38 @@
 """The vLLM connector for a stock LMCache MP server.
 
-The server hashes tokens, so each chunk is sent as tokens that spell its digest. It serves only the
-model names that a worker registered, so a worker runs one of LMCache's clients for each name in
-use: two in phase `dual`, and a new one after a weight update.
-
-It is built on those clients because LMCache's own connector cannot be imported with vLLM 0.35.
-They are imported late: vLLM loads this module while it reads its config, and a CPU worker fails to
-start if LMCache has brought numba in by then.
+The server hashes tokens, so each chunk is sent as tokens that spell its digest. The connector is
+built on LMCache's clients, and not on its connector, which cannot be imported with vLLM 0.35.
 """
 
-from dataclasses import dataclass
+from contextlib import ExitStack
 from typing import Any
 
-import zmq
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata
+from vllm.distributed.kv_transfer.kv_connector.v1.base import SupportsHMA
 
 from keyengine.adapters.common.spelling import those_set
 from keyengine.adapters.common.weights_watch import with_weight_version
+from keyengine.adapters.lmcache import mp_objects
+from keyengine.adapters.lmcache.admission import Admission
 from keyengine.adapters.lmcache.connector import PlannedConnector, waived_names
-from keyengine.adapters.lmcache.kv_groups import may_be_grouped
-from keyengine.adapters.lmcache.mp_lookups import MPLookups, wire_address
-from keyengine.adapters.lmcache.planner import (
-    Admission,
-    Planner,
-    Policy,
-    Transfer,
-    request_of_session,
-)
+from keyengine.adapters.lmcache.figures import mp_figures
+from keyengine.adapters.lmcache.grouping import alignment_of
+from keyengine.adapters.lmcache.kv_groups import may_be_grouped, read_groups
+from keyengine.adapters.lmcache.mp_lazy import LazyStores, check_lazy_offload
+from keyengine.adapters.lmcache.mp_lookups import LookupsOnAll, MPLookups
+from keyengine.adapters.lmcache.mp_pins import Pins
+from keyengine.adapters.lmcache.mp_probe import check_packing
+from keyengine.adapters.lmcache.mp_servers import LAZY_OFFLOAD, Servers
+from keyengine.adapters.lmcache.mp_views import Views, check_objects, check_same_memory, views_of
+from keyengine.adapters.lmcache.mp_worker import MPWorker, Orders, Receipts
+from keyengine.adapters.lmcache.planner import Planner
 from keyengine.adapters.lmcache.settings import review_mp
+from keyengine.adapters.lmcache.transfers import Policy, Transfer
 from keyengine.adapters.vllm import VLLMAdapter
 from keyengine.adapters.vllm.engine import make_engine
 from keyengine.adapters.vllm.options import Options, read_weight_version
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError
-from keyengine.legacy.layer_order import refuse_grouped_layers
+from keyengine.legacy.layer_order import check_layer_order
 from keyengine.legacy.lmcache_names import LMCacheScope
 from keyengine.legacy.phases import PhasePolicy
 from keyengine.targets.lmcache_mp import model_name
@@ -43,75 +42,32 @@ def _models_of(engine: KeyEngine) -> list[str]:
     """The model names under which the engine's phase reads. Raises if it would misread them."""
     phase = PhasePolicy.of(engine)
     if phase.is_migrating:
-        refuse_grouped_layers(engine.config.legacy)
+        check_layer_order(engine.config)
     models = [model_name(engine.scope)] if phase.uses_schema_2 else []
     if phase.reads_legacy:
         models.append(LMCacheScope.of_legacy(engine.config).model)
     return models
 
 
-def _server_url(transfer_config: Any) -> str:
-    option = transfer_config.get_from_extra_config
-    host = option("lmcache.mp.host", "tcp://localhost")
-    port = option("lmcache.mp.port", 5555)
-    listed = option("lmcache.mp.server_urls", None) or f"{host}:{port}"
-    urls = [url.strip() for url in (listed.split(",") if isinstance(listed, str) else listed)]
-    urls = [url for url in urls if url]
-    if len(urls) != 1:
-        raise ConfigError(
-            f"lmcache.mp.server_urls has {len(urls)} entries; give one, since several servers "
-            "give different ranks' KV the same names",
-            reason="lmcache_mode",
-        )
-    return str(urls[0] if "://" in urls[0] else f"tcp://{urls[0]}")
-
-
-@dataclass
-class _Metadata(KVConnectorMetadata):
-    loads: list[Transfer]
-    stores: list[Transfer]
-    models: list[str]
-    closed: list[str]  # sessions that will store nothing more
-    held: dict[str, set[str]]  # requests whose blocks wait for the stores of these sessions
-    has_preempted: bool
-
-
-class KeyEngineMPConnector(PlannedConnector):
+class KeyEngineMPConnector(PlannedConnector, SupportsHMA):
     """Takes the place of `LMCacheMPConnector`, and reads the same `lmcache.mp.*` options."""
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any = None) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        transfer = vllm_config.kv_transfer_config
-        entries = review_mp(transfer.kv_connector_extra_config, waived_names(vllm_config))
-        options = Options.read(vllm_config)
-        self._lanes: dict[str, Any] = {}  # on the worker's side
-        server = self._first = self._connect()
-        self._chunk_size = server.lmcache_tokens_per_chunk
-        settings = {
-            "kv_cache_config": kv_cache_config,
-            "legacy": {
-                "path": "mp",
-                "model": server.model_name,
-                "layer_order": "groups" if may_be_grouped(vllm_config) else None,
-            },
-            "target": "lmcache-mp",
-            "chunk_size": self._chunk_size,
-            "world_size": server.world_size,
-            "mla": False,  # the server's world size counts the copies already
-            **those_set(**entries._asdict()),
-        }
-        try:
+        self._caches = kv_cache_config
+        self._option = vllm_config.kv_transfer_config.get_from_extra_config
+        options = vllm_config.kv_transfer_config.kv_connector_extra_config
+        self._entries = review_mp(options, waived_names(vllm_config))
+        self._groups = read_groups(vllm_config, kv_cache_config)
+        if self._option(LAZY_OFFLOAD, False):
+            check_lazy_offload(vllm_config)
+        self._servers = Servers(vllm_config, alignment_of(self._groups))
+        with ExitStack() as undo:
             if self._is_scheduler:
-                self._start_scheduler(server, VLLMAdapter(vllm_config, **settings))
+                self._start_scheduler(undo)
             else:
-                version = options.weight_version_file
-                engine = make_engine(vllm_config, **settings)
-                self._start_worker(
-                    with_weight_version(engine, version and read_weight_version(version))
-                )
-        except BaseException:
-            self._first.shutdown()
-            raise
+                self._start_worker(undo)
+            self._at_shutdown = undo.pop_all()
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
@@ -120,45 +76,74 @@ class KeyEngineMPConnector(PlannedConnector):
 
         return KVCacheAccess.LEGACY_IPC
 
-    def _connect(self) -> Any:
-        """A client of LMCache's, under the model name that its own connector would use."""
-        from lmcache.integration.vllm import vllm_multi_process_adapter as stock
-        from lmcache.integration.vllm.utils import mla_only
+    def shutdown(self) -> None:
+        self._at_shutdown.close()
 
+    def _settings(self, client: Any) -> dict[str, Any]:
+        """What LMCache decides of the keyengine config. It is that of the first server."""
         config = self._vllm_config
-        url = _server_url(self._vllm_config.kv_transfer_config)
-        parallel = config.parallel_config
-        arguments = {
-            "context": zmq.Context.instance(),
-            "model_name": config.model_config.model,
-            "vllm_block_size": self._block_size,
-            "required_chunk_alignment": self._block_size,
-            "extra_config": config.kv_transfer_config.kv_connector_extra_config,
-            "parallel_strategy": stock.ParallelStrategy(
-                mla_only=mla_only(config.model_config),
-                vllm_world_size=parallel.world_size,
-                vllm_worker_id=parallel.rank,
-                tp_size=parallel.tensor_parallel_size,
-                pp_size=parallel.pipeline_parallel_size,
-                n_servers=1,
-            ),
+        chunk_size = client.lmcache_tokens_per_chunk
+        self._grouping = mp_objects.grouping_of(config, self._groups, chunk_size)
+        grouped = mp_objects.settings_of(config, self._caches, self._grouping)
+        layout = self._entries.layout | self._servers.layout | grouped.pop("layout", {})
+        is_grouped = not self._grouping.is_plain or may_be_grouped(config)
+        return {
+            "kv_cache_config": self._caches,
+            "legacy": {
+                "path": "mp",
+                "model": client.model_name,
+                "layer_order": "groups" if is_grouped else None,
+            },
+            "target": "lmcache-mp",
+            "chunk_size": chunk_size,
+            "world_size": client.world_size,
+            "mla": False,  # the server's world size counts the copies already
+            **grouped,
+            **those_set(namespace=self._entries.namespace, layout=layout),
         }
-        if self._is_scheduler:
-            return stock.LMCacheMPSchedulerAdapter([url], **arguments)
-        return stock.LMCacheMPWorkerAdapter(url, **arguments)
 
-    def _start_scheduler(self, server: Any, adapter: VLLMAdapter) -> None:
-        transfer = self._vllm_config.kv_transfer_config
-        stores_decode = transfer.get_from_extra_config("lmcache.mp.save_decode_cache", False)
-        policy = Policy(stores=transfer.is_kv_producer, stores_decode=stores_decode)
-        self._lookups = MPLookups(server)
-        self._planner = Planner(adapter, self._lookups, policy, self._block_size)
-        self._server = server
-        self._prefetches = transfer.get_from_extra_config("lmcache.mp.eager_prefetch", False)
+    def _start_scheduler(self, undo: ExitStack) -> None:
+        servers = self._servers
+        clients: list[Any] = []
+        self._clients = clients
+        for number in range(len(servers.urls)):
+            clients.append(servers.lookup_client(number))
+            undo.callback(clients[-1].shutdown)
+        if len(sizes := {client.lmcache_tokens_per_chunk for client in clients}) > 1:
+            raise ConfigError(
+                f"the MP servers have the chunk sizes {sorted(sizes)}; give all one --chunk-size",
+                reason="lmcache_mode",
+            )
+        adapter = VLLMAdapter(self._vllm_config, **self._settings(clients[0]))
+        undo.callback(adapter.close)
         self._engine = adapter.engine
         self._models = _models_of(self._engine)
+        config = self._engine.config
+        if path := Options.read(self._vllm_config).write_config:
+            servers.write_further_configs(config, path)
+        self._lookups = LookupsOnAll(
+            [MPLookups(client, servers.names_on(config, at)) for at, client in enumerate(clients)],
+            hits_can_be_cut=not self._grouping.objects,
+        )
+        undo.callback(self._lookups.close)
+        policy = Policy(
+            stores=self._vllm_config.kv_transfer_config.is_kv_producer,
+            stores_decode=self._option("lmcache.mp.save_decode_cache", False),
+        )
+        self._planner = Planner(adapter, self._lookups, policy, self._grouping)
+        self._prefetches = self._option("lmcache.mp.eager_prefetch", False)
         self._finished: list[Admission] = []
         self._storing: dict[str, Admission] = {}
+        self._closed: list[str] = []
+        self._pins: Pins | None = None
+        self._lazy: LazyStores | None = None
+
+    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
+        ranks = self._vllm_config.parallel_config.world_size
+        self._pins = Pins(gpu_block_pool, self._grouping, ranks)
+        if self._option(LAZY_OFFLOAD, False):
+            options = self._vllm_config.kv_transfer_config.kv_connector_extra_config
+            self._lazy = LazyStores(options, gpu_block_pool, self._grouping)
 
     def on_new_request(self, request: Any) -> None:
         if self._prefetches:
@@ -174,7 +159,7 @@ class KeyEngineMPConnector(PlannedConnector):
             self._models = _models_of(engine)
         return answer
 
-    def build_connector_meta(self, scheduler_output: Any) -> _Metadata:
+    def build_connector_meta(self, scheduler_output: Any) -> Orders:
         step = self._planner.step(scheduler_output)
         finished = self._finished
         self._finished = []
@@ -182,80 +167,106 @@ class KeyEngineMPConnector(PlannedConnector):
         for admission in [*step.preempted, *(done for done in finished if not done.has_stored)]:
             self._end_sessions(admission)
         closed = [session for done in (*step.preempted, *finished) for session in done.sessions]
-        has_preempted = bool(scheduler_output.preempted_req_ids)
-        return _Metadata(step.loads, step.stores, self._models, closed, held, has_preempted)
+        stores, tickets = self._stores_now(step.stores, closed, scheduler_output)
+        closed += self._closed
+        self._closed = []
+        return Orders(
+            loads=step.loads,
+            stores=stores,
+            tickets=tickets,
+            failed_loads=step.failed_loads,
+            models=self._models,
+            objects=self._grouping.objects,
+            closed=closed,
+            held=held,
+            has_preempted=bool(scheduler_output.preempted_req_ids),
+        )
 
-    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+    def _stores_now(
+        self, planned: list[Transfer], closed: list[str], output: Any
+    ) -> tuple[list[Transfer], list[int | None]]:
+        """The stores of this step, and for each a ticket if its blocks need a pin."""
+        lazy = self._lazy
+        if lazy is None and self._grouping.is_plain:
+            return planned, [None] * len(planned)
+        assert self._pins is not None  # vLLM binds its pool before the first step
+        if lazy is not None:
+            lazy.close(closed)
+            planned = [store for store in planned if not lazy.defer(store)] + lazy.due(output)
+        return planned, list(map(self._pins.pin, planned))
+
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         admission = self._planner.finish(request)
+        figures = mp_figures(request, admission)
         if admission is None:
-            return False, None
+            return False, figures
         self._finished.append(admission)
         if admission.has_stored:
             self._storing[request.request_id] = admission
-        return admission.has_stored, None
+        return admission.has_stored, figures
+
+    request_finished_all_groups = request_finished
 
     def update_connector_output(self, connector_output: Any) -> None:
         for request_id in connector_output.finished_sending or ():
             if admission := self._storing.pop(request_id, None):
                 self._end_sessions(admission)
+        if self._pins and (receipts := connector_output.kv_connector_worker_meta):
+            for store in self._pins.release(receipts.tickets):
+                if self._lazy is not None and self._lazy.take_back(store):
+                    self._lookups.end_session(store.session)
+                    self._closed.append(store.session)
+
+    def has_pending_push_work(self) -> bool:
+        """Keeps an idle engine stepping until its pins are gone."""
+        return self._is_scheduler and bool(self._pins)
+
+    has_pending_block_frees = has_pending_push_work  # so vLLM waits, and preempts nobody for them
 
     def _end_sessions(self, admission: Admission) -> None:
         for session in admission.sessions:
             self._lookups.end_session(session)
 
-    def _start_worker(self, engine: KeyEngine) -> None:
-        self._models = _models_of(engine)
-        self._filling: dict[str, set[int]] = {}  # the blocks that each load writes, by session
-        self._writers: dict[str, str] = {}  # the model under which each open session has stored
-        self._closing: dict[str, set[str]] = {}  # by model
-        self._held: dict[str, set[str]] = {}
+    def _start_worker(self, undo: ExitStack) -> None:
+        servers = self._servers
+        client = servers.transfer_client()
+        try:
+            engine = make_engine(self._vllm_config, **self._settings(client))
+            version = Options.read(self._vllm_config).weight_version_file
+            self._engine = with_weight_version(engine, version and read_weight_version(version))
+            self._models = _models_of(self._engine)
+        except BaseException:
+            client.shutdown()
+            raise
+        names = servers.names_on(engine.config, servers.own_number)
+        self._worker = MPWorker(servers, client, names, self._grouping)
+        undo.callback(self._worker.close)
+        self._failed_requests: set[str] = set()
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        self._kv_caches = kv_caches
-        for model in self._models:
-            self._lane(model)
+        views = views_of(self._vllm_config, self._caches, self._grouping, kv_caches)
+        if not self._grouping.is_plain:
+            self._check_server(views)
+        self._worker.register(views, self._models)
+        check_same_memory(views, kv_caches)
 
-    def _lane(self, model: str) -> Any:
-        """LMCache's worker for one model name."""
-        if model not in self._lanes:
-            from lmcache.integration.vllm.kv_cache_groups import create_engine_group_infos_from_vllm
-            from lmcache.integration.vllm.utils import vllm_layout_hints
-
-            lane = self._first or self._connect()
-            self._first = None
-            lane.model_name = model
-            hints = vllm_layout_hints(self._vllm_config)
-            groups = create_engine_group_infos_from_vllm(None, self._kv_caches, hints)
-            lane.register_kv_caches(self._kv_caches, groups, hints)
-            self._lanes[model] = lane
-        return self._lanes[model]
+    def _check_server(self, views: Views) -> None:
+        is_engine_driven = mp_objects.transfer_mode(self._vllm_config) == mp_objects.ENGINE_DRIVEN
+        check_objects(views, self._grouping, one_for_each_part=is_engine_driven)
+        if not is_engine_driven and self._servers.is_first_on_its_server:
+            check_packing(self._servers, views, self._grouping, str(self._engine.scope.layout))
 
     def handle_preemptions(self, kv_connector_metadata: Any) -> None:
         # Older releases pass the preempted ids, and call this only when there are some.
-        has_preempted = (
-            isinstance(kv_connector_metadata, set) or kv_connector_metadata.has_preempted
-        )
-        for lane in self._lanes.values():
-            lane.handle_preemptions(has_preempted)
+        is_older = isinstance(kv_connector_metadata, set)
+        self._worker.flush_stores(is_older or kv_connector_metadata.has_preempted)
 
-    def bind_connector_metadata(self, connector_metadata: _Metadata) -> None:
+    def bind_connector_metadata(self, connector_metadata: Orders) -> None:
         super().bind_connector_metadata(connector_metadata)
-        self._models = connector_metadata.models
-        for model in self._models:
-            # LMCache starts it at a first transfer. A lane that only answers lookups has none,
-            # and without it the server would forget the name, by timeout or at a restart.
-            self._lane(model)._ensure_heartbeat_started()
-        for request_id, sessions in connector_metadata.held.items():
-            self._held[request_id] = sessions & self._writers.keys()
-        for session in connector_metadata.closed:
-            if session in self._writers:
-                self._closing.setdefault(self._writers[session], set()).add(session)
+        self._worker.take(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        for load in self._get_connector_metadata().loads:
-            lane, arguments = self._prepare(load)
-            self._filling[load.session] = load.blocks_from(load.start, self._block_size)
-            lane.submit_retrieve_request(*arguments)
+        self._worker.load(self._get_connector_metadata())
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
@@ -263,51 +274,22 @@ class KeyEngineMPConnector(PlannedConnector):
         """All layers are stored together, after the forward pass."""
 
     def wait_for_save(self) -> None:
-        for store in self._get_connector_metadata().stores:
-            lane, arguments = self._prepare(store)
-            lane.submit_store_request(*arguments)
-            self._writers[store.session] = lane.model_name
-
-    def _prepare(self, transfer: Transfer) -> tuple[Any, tuple[Any, ...]]:
-        from lmcache.integration.vllm.vllm_multi_process_adapter import LoadStoreOp
-
-        address = wire_address(transfer.keys, self._chunk_size)
-        inside = transfer.start % self._chunk_size
-        start = transfer.start - inside
-        lane = self._lane(address.model)
-        blocks = [transfer.blocks[start // self._block_size :]]
-        operation = LoadStoreOp(address.tokens, blocks, start, transfer.end, inside)
-        event = lane.create_recorded_event()
-        return lane, (transfer.session, operation, event, address.salt, transfer.options)
+        self._worker.store(self._get_connector_metadata())
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
-        loaded: set[str] = set()
-        for model, lane in list(self._lanes.items()):
-            stored, retrieved = lane.get_finished(self._closing.pop(model, set()))
-            failed = lane.get_block_ids_with_load_errors()
-            for session in retrieved or ():
-                # LMCache also blames the blocks that the first chunk shares with other requests.
-                self._failed_blocks |= failed & self._filling.pop(session)
-                loaded.add(request_of_session(session))
-            for session in stored or ():
-                self._writers.pop(session, None)
-            is_idle = not lane.retrieve_futures and model not in self._writers.values()
-            if model not in self._models and is_idle:
-                self._lanes.pop(model).shutdown()
-        sent = {
-            name for name, sessions in self._held.items() if not sessions & self._writers.keys()
-        }
-        for request_id in sent:
-            del self._held[request_id]
-        return sent, loaded
+        finished = self._worker.finished()
+        # vLLM can tell what is left of a failed load only for one group that keeps every token.
+        if self._grouping.is_plain:
+            self._failed_blocks |= finished.failed_blocks
+        else:
+            self._failed_requests |= finished.failed
+        return finished.sent, finished.loaded
 
-    def shutdown(self) -> None:
-        if self._is_scheduler:
-            self._lookups.close()
-            self.adapter.close()
-        for lane in self._lanes.values():
-            lane.shutdown()
-        if self._first is not None:
-            self._first.shutdown()
-        self._first = None
-        self._lanes = {}
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        results = super().get_transfer_results(finished_req_ids)
+        results.failed_recving |= self._failed_requests
+        self._failed_requests = set()
+        return results
+
+    def build_connector_worker_meta(self) -> Receipts | None:
+        return self._worker.receipts()

@@ -22,14 +22,3 @@ def reads_no_external_kv(request: Any) -> bool:
 def resumed_requests(cached_requests: Any) -> Collection[str]:
     """Those whose new blocks replace their old ones. Later releases list them as new requests."""
     return () if _release() >= (0, 34) else cached_requests.resumed_req_ids
-
-
-def kinds_of_group(group: Any) -> set[str]:
-    """The names of the classes that say which tokens a KV group keeps."""
-    if _release() >= (0, 35):
-        return {group.manager_cls.__name__}
-    from vllm.v1.kv_cache_interface import UniformTypeKVCacheSpecs
-
-    spec = group.kv_cache_spec
-    specs = spec.kv_cache_specs.values() if isinstance(spec, UniformTypeKVCacheSpecs) else [spec]
-    return {type(each).__name__ for each in specs}

@@ -21,6 +21,7 @@ class Options(Struct, frozen=True):
     request_log: str | None = None
     weight_version_file: str | None = None
     trust_new_adapters: bool = False
+    separate_object_groups: bool = False  # the MP server's flag of that name
 
     @classmethod
     def read(cls, vllm_config: Any) -> Self:

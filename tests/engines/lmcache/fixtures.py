@@ -8,16 +8,26 @@ from engines.vllm.builders import RELEASE
 from keyengine.stores import open_store
 from support import wait_until
 
-_servers = []
+_servers = {}
+
+
+def _shared_server(request, tmp_path_factory, *flags):
+    # pytest makes a fixture anew for each module that imports it, and a server is slow to start.
+    if flags not in _servers:
+        _servers[flags] = MPServer(tmp_path_factory.mktemp("mp") / "store", CHUNK, flags=flags)
+        request.config.add_cleanup(_servers[flags].stop)
+    return _servers[flags]
 
 
 @pytest.fixture(scope="session")
 def mp_server(request, tmp_path_factory):
-    # pytest makes a fixture anew for each module that imports it, and a server is slow to start.
-    if not _servers:
-        _servers.append(MPServer(tmp_path_factory.mktemp("mp") / "store", CHUNK))
-        request.config.add_cleanup(_servers[0].stop)
-    return _servers[0]
+    return _shared_server(request, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def separating_server(request, tmp_path_factory):
+    """A second server. Its flag matters only to a model with several KV groups."""
+    return _shared_server(request, tmp_path_factory, "--separate-object-groups")
 
 
 @pytest.fixture(params=["inprocess", "mp"])

@@ -21,7 +21,7 @@ def _quiet_port():
 class MPServer:
     """A stock server on loopback, with a directory behind its memory."""
 
-    def __init__(self, folder, chunk_size, memory_gb=0.05, transfer_mode="engine_driven"):
+    def __init__(self, folder, chunk_size, memory_gb=0.05, transfer_mode="auto", flags=()):
         self.folder, self.port = Path(folder), _quiet_port()
         self.folder.mkdir(parents=True, exist_ok=True)
         self.options = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": self.port}
@@ -32,7 +32,7 @@ class MPServer:
             f"--l1-size-gb {memory_gb} --eviction-policy LRU --disable-observability "
             f"--supported-transfer-mode {transfer_mode}"
         ).split()
-        self._command += ["--l2-adapter", store]
+        self._command += ["--l2-adapter", store, *flags]
         self.log = self.folder.with_suffix(".log")
         self.start()
 

@@ -5,6 +5,7 @@ identity and on the KV before it, as read from those tensors, so one wrong chunk
 KV and the output. And `CPUMover` does the copies of LMCache's CUDA kernels for the in-process path.
 """
 
+import contextlib
 import copy
 import hashlib
 import pickle
@@ -36,12 +37,14 @@ from engines.lmcache import releases
 from engines.vllm.builders import (
     HAS_EMBEDS_MASK,
     IMAGE_TOKEN,
+    RELEASE,
     VLM,
     build_config,
     build_request,
     content_id,
 )
 from keyengine import Media, Request
+from keyengine.adapters.lmcache.mp_views import import_view_editor
 from support import wait_until
 
 BLOCK, CHUNK, LAYERS, HEAD = 16, 32, 2, 16
@@ -83,7 +86,13 @@ def __getattr__(name):
     """LMCache's MP connector, less its reading of KV groups, which not every vLLM allows."""
     if name != "StockMPConnector":
         raise AttributeError(name)
-    missing = {"get_kv_cache_spec_kind": None, "KVCacheSpecKind": mock.Mock()}
+    missing = {}
+    if RELEASE >= (0, 32):
+        with contextlib.suppress(ModuleNotFoundError):
+            import_view_editor()  # first, so that it never keeps the stand-ins
+    else:
+        missing["KVCacheSpecKind"] = mock.Mock()
+    missing["get_kv_cache_spec_kind"] = None
     with mock.patch.multiple("vllm.v1.kv_cache_interface", create=True, **missing):
         from lmcache.integration.vllm.lmcache_mp_connector import LMCacheMPConnector
 
@@ -157,6 +166,10 @@ def kv_cache_config(blocks, window=None):
     return releases.one_kv_group(_LAYER_NAMES, blocks, BLOCK, HEAD, window)
 
 
+def new_attention_layer(blocks):
+    return torch.zeros(blocks, 1, BLOCK, 2 * HEAD, dtype=torch.bfloat16)
+
+
 def engine_config(
     path,
     options=None,
@@ -166,6 +179,7 @@ def engine_config(
     transfer=None,
     ranks=1,
     text_config=None,
+    cache=None,
     **more,
 ):
     """`path` is "inprocess", "mp", None for no connector, or any other that `transfer` names."""
@@ -196,7 +210,7 @@ def engine_config(
         VLM,
         options=options,
         transfer=names | (transfer or {}),
-        cache={"enable_prefix_caching": prefix_caching},
+        cache={"enable_prefix_caching": prefix_caching} | (cache or {}),
         hf_overrides={"text_config": small | (text_config or {})},
         mm_processor_kwargs={"do_image_splitting": False},
         **more,
@@ -237,11 +251,8 @@ def _forget_lmcache_engine():
 class Rank:
     """One worker: its KV cache, and its side of the connector."""
 
-    def __init__(self, path, config, caches, number):
-        self.kv = {
-            name: torch.zeros(caches.num_blocks, 1, BLOCK, 2 * HEAD, dtype=torch.bfloat16)
-            for name in _LAYER_NAMES
-        }
+    def __init__(self, path, config, caches, number, kv):
+        self.kv = kv
         self.connector = self.lmcache = None
         if path is None:
             return
@@ -274,10 +285,10 @@ class Engine:
         self.path, self.weights = path, "base"
         self.config = config = engine_config(path, options or {}, **settings)
         config.cache_config.num_gpu_blocks = blocks
-        caches = kv_cache_config(blocks)
+        caches = self._describe_caches(blocks)
         init_none_hash(sha256)
         count = config.parallel_config.world_size
-        self.ranks = [Rank(path, config, caches, number) for number in range(count)]
+        self.ranks = [Rank(path, config, caches, at, self._new_kv(blocks)) for at in range(count)]
         self._aggregator = KVOutputAggregator(count)
         self._layers = [tensor for rank in self.ranks for tensor in rank.kv.values()]
         self.worker, self.lmcache = self.ranks[0].connector, self.ranks[0].lmcache
@@ -290,6 +301,12 @@ class Engine:
         self.connector = self.scheduler.connector
         self._results, self._adapters, self._sampled, self._unreported = {}, {}, {}, []
         self.before_worker = None  # called between the scheduler's step and the worker's
+
+    def _describe_caches(self, blocks):
+        return kv_cache_config(blocks)
+
+    def _new_kv(self, blocks):
+        return {name: new_attention_layer(blocks) for name in _LAYER_NAMES}
 
     def add(self, request, **how):
         if self.config.cache_config.enable_prefix_caching:
@@ -337,12 +354,12 @@ class Engine:
         with set_forward_context({}, self.config):
             for rank in workers:
                 rank.driver.pre_forward(plan)
-                for name in _LAYER_NAMES:
+                for name in rank.kv:
                     rank.connector.wait_for_layer_load(name)
             sampled = [self._forward(name, plan.num_scheduled_tokens[name]) for name in request_ids]
             outputs = []
             for rank in workers:
-                for name in _LAYER_NAMES:
+                for name in rank.kv:
                     rank.connector.save_kv_layer(name, rank.kv[name], None)
                 transfers = releases.post_forward(rank.driver, plan)
                 outputs.append(releases.runner_output(request_ids, sampled, transfers))

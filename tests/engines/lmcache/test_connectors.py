@@ -207,7 +207,7 @@ def connect(config, role=KVConnectorRole.SCHEDULER, caches=None):
         ("inprocess", "lmcache.enable_blending", True),
         ("inprocess", "lmcache.enable_kv_events", True),
         ("inprocess", "use_native", True),
-        ("mp", "lmcache.mp.lazy_offload", True),
+        ("mp", "lmcache.mp.lazy_offload", True),  # with no prefix cache
         ("mp", "lmcache.mp.server_urls", "127.0.0.1:1,127.0.0.1:2"),
     ],
 )
@@ -218,10 +218,10 @@ def test_an_unsupported_mode_stops_the_start(path, name, value):
         assert refusal.value.reason == "lmcache_mode"
 
 
-def test_a_window_of_kv_stops_the_start(path):
+def test_a_window_of_kv_stops_the_in_process_connector():
     caches = kv_cache_config(8, window=32)
-    with pytest.raises(ConfigError, match="keeps every token"):
-        connect(engine_config(path, {}), caches=caches)
+    with pytest.raises(ConfigError, match="disable-hybrid-kv-cache-manager"):
+        connect(engine_config("inprocess", {}), caches=caches)
 
 
 def test_a_chunk_size_that_is_not_lmcache_s_stops_the_start(start):

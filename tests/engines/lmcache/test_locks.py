@@ -97,14 +97,14 @@ def is_free_on_the_server(engine, folder, request, names):
     """Clearing drops all that is not locked, so a chunk that still hits was left locked."""
     with open_store(folder) as store:
         store.delete(entry for entry in store.find(names) if entry)
-    server = engine.connector._server
+    [server] = engine.connector._clients
     server.reset_cache()
     return not server._lookups and not any(locked_chunks(engine, request))
 
 
 def locked_chunks(engine, request):
     """Asks for each by itself: one lookup would stop at the first chunk that is gone."""
-    server = engine.connector._server
+    [server] = engine.connector._clients
     address = wire_address(engine.connector.adapter.engine.keys(request), CHUNK)
     for first in range(0, len(request.tokens) - CHUNK + 1, CHUNK):
         session = uuid.uuid4().hex
@@ -151,7 +151,7 @@ def test_the_check_sees_a_lock_that_is_held(start, folder, path):
     wait_until(lambda: engine.connector._lookups.poll("held", keys, {}), "the lookup")
     if path == "mp":
         wait_until(lambda: all(locked_chunks(engine, request)), "the locks")
-        engine.connector._server.cleanup_lookup_result("held")
+        engine.connector._clients[0].cleanup_lookup_result("held")
         assert not is_free_on_the_server(engine, folder, request, names)
     else:
         assert not is_free_in_process(engine)

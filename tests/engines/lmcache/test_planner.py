@@ -8,7 +8,8 @@ from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
 from engines.vllm.builders import LLM, build_config, build_request
 from keyengine import Media, Request
-from keyengine.adapters.lmcache.planner import Planner, Policy
+from keyengine.adapters.lmcache.planner import Planner
+from keyengine.adapters.lmcache.transfers import Policy
 from keyengine.adapters.vllm import VLLMAdapter
 
 BLOCK, CHUNK = 4, 8
@@ -62,7 +63,7 @@ class Driver:
         """Look up and allocate, as for a request that fits. Returns the tokens to load."""
         external = self.planner.match(request, local)
         request.num_computed_tokens = local + external
-        self.planner.allocated(request, blocks_for(local + external), external)
+        self.planner.allocated(request, [blocks_for(local + external)], external)
         return external
 
     def compute(self, request, count=None):
@@ -252,7 +253,7 @@ def test_a_load_names_its_keys_blocks_and_session_once():
     assert load.blocks == blocks_for(24)
     assert load.session == driver.lookups.polls[0][0]
     # vLLM allocates once more when a load that it waited for is done.
-    driver.planner.allocated(request, blocks_for(35), 0)
+    driver.planner.allocated(request, [blocks_for(35)], 0)
     assert driver.idle().loads == []
     assert len(driver.lookups.settled) == 1
 
@@ -261,7 +262,7 @@ def test_the_part_of_a_chunk_that_vllm_does_not_take_goes_to_the_null_block():
     driver = Driver(16)
     request = asking(35)
     driver.planner.match(request, 0)
-    driver.planner.allocated(request, blocks_for(12), 12)
+    driver.planner.allocated(request, [blocks_for(12)], 12)
     [load] = driver.idle().loads
     assert (load.end, load.blocks) == (16, [*blocks_for(12), 0])
 
@@ -269,7 +270,7 @@ def test_the_part_of_a_chunk_that_vllm_does_not_take_goes_to_the_null_block():
 def test_an_allocation_with_no_lookup_moves_nothing():
     driver = Driver(16)
     request = asking(35)
-    driver.planner.allocated(request, blocks_for(35), 0)
+    driver.planner.allocated(request, [blocks_for(35)], 0)
     step = driver.compute(request)
     assert (step.loads, step.stores, driver.lookups.settled) == ([], [], [])
 
@@ -398,6 +399,28 @@ def test_dual_loads_the_longer_chain_and_fills_schema_2(hit, legacy_hit, loaded,
     assert driver.lookups.settled == settled
 
 
+@pytest.mark.parametrize(
+    ("hit", "write_legacy", "asked"),
+    [(32, False, [NATIVE]), (24, False, [NATIVE, LEGACY]), (32, True, [NATIVE, LEGACY])],
+)
+def test_dual_asks_for_a_legacy_chain_only_if_it_can_be_longer_or_is_written(
+    hit, write_legacy, asked
+):
+    driver = dual(hit, 32, write_legacy=write_legacy)
+    step = driver.prefill(asking(35))
+    assert [keys.schema for _, keys in driver.lookups.polls] == asked
+    assert chains(step.loads) == [(NATIVE if hit == 32 else LEGACY, 0, 32)]
+    assert not driver.lookups.open_sessions
+
+
+def test_a_legacy_chain_that_was_never_asked_for_is_not_settled():
+    driver = dual(None, 32)
+    request = asking(35)
+    driver.planner.match(request, 0)
+    driver.planner.finish(request)
+    assert driver.lookups.settled == [(NATIVE, None, False)]
+
+
 def test_dual_waits_for_both_chains_and_asks_again_only_for_the_slow_one():
     driver = dual(8, None)
     request = asking(35)
@@ -423,7 +446,7 @@ def test_a_hit_is_given_up_if_the_weights_change_while_the_request_waits(version
     driver.lookups.hits[NATIVE] = 8
     assert driver.planner.match(request, 0) == gain
     assert driver.lookups.settled == ([] if weights == "first" else [(NATIVE, 24, False)])
-    driver.planner.allocated(request, blocks_for(gain), gain)
+    driver.planner.allocated(request, [blocks_for(gain)], gain)
     assert [load.keys for load in driver.idle().loads] == [driver.keys(request)] * bool(gain)
     assert not driver.lookups.open_sessions
 

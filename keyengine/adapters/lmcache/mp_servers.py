@@ -1,0 +1,142 @@
+"""An engine's MP servers, and LMCache's clients for them.
+
+With several, each serves the ranks of one node, and numbers them from 0. So each has a layout of
+its own: otherwise two servers would give different ranks' KV one name.
+
+The clients are imported late: vLLM loads the connector while it reads its config, and a CPU worker
+fails to start if LMCache has brought numba in by then.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import zmq
+from msgspec.structs import replace
+
+from keyengine.adapters.vllm.options import write_config
+from keyengine.config import Config
+from keyengine.errors import ConfigError
+from keyengine.schema.v2 import layout_id
+
+LAZY_OFFLOAD = "lmcache.mp.lazy_offload"
+_SERVER = "server"
+_NO_AUTOSTART = {"lmcache.mp.autostart": False}
+
+
+class Servers:
+    def __init__(self, vllm_config: Any, alignment: int) -> None:
+        from lmcache.integration.vllm.utils import mla_only
+
+        self._config = vllm_config
+        self._alignment = alignment
+        self._parallel = vllm_config.parallel_config
+        self._ranks_are_copies = mla_only(vllm_config.model_config)
+        self.urls = _urls(vllm_config.kv_transfer_config)
+        if len(self.urls) > 1:
+            self._check_split()
+        ranks_on_each = self._parallel.world_size // len(self.urls)
+        self.own_number: int = self._parallel.rank // ranks_on_each
+        self.is_first_on_its_server: bool = self._parallel.rank % ranks_on_each == 0
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        """The entries of the first server's layout."""
+        if len(self.urls) == 1 or self._ranks_are_copies:
+            return {}
+        return {"servers": len(self.urls), _SERVER: 0}
+
+    def config_of(self, config: Config, number: int) -> Config:
+        """The config that names one server's entries, given the first server's."""
+        if not self.layout:
+            return config
+        return replace(config, layout={**config.layout, _SERVER: number})
+
+    def names_on(self, config: Config, number: int) -> "ModelNames":
+        return ModelNames(layout_id(config), layout_id(self.config_of(config, number)))
+
+    def write_further_configs(self, config: Config, first_path: str) -> None:
+        """Beside `resolved.toml`, the second server's is `resolved.1.toml`."""
+        path = Path(first_path)
+        for number in range(1, len(self.urls)) if self.layout else ():
+            further = path.with_stem(f"{path.stem}.{number}")
+            write_config(self.config_of(config, number), str(further))
+
+    def lookup_client(self, number: int, *, alone: bool = False) -> Any:
+        from lmcache.integration.vllm.vllm_multi_process_adapter import LMCacheMPSchedulerAdapter
+
+        return LMCacheMPSchedulerAdapter([self.urls[number]], **self._arguments(alone))
+
+    def transfer_client(self, *, alone: bool = False) -> Any:
+        """One for this rank's server. With `alone`, it stands for an engine with no other rank."""
+        from lmcache.integration.vllm.vllm_multi_process_adapter import LMCacheMPWorkerAdapter
+
+        return LMCacheMPWorkerAdapter(self.urls[self.own_number], **self._arguments(alone))
+
+    def _arguments(self, alone: bool) -> dict[str, Any]:
+        """The client starts under the model name that LMCache's own connector would use."""
+        from lmcache.integration.vllm.vllm_multi_process_adapter import ParallelStrategy
+
+        parallel = self._parallel
+        options = self._config.kv_transfer_config.kv_connector_extra_config
+        ranks = ParallelStrategy(
+            mla_only=self._ranks_are_copies,
+            vllm_world_size=1 if alone else parallel.world_size,
+            vllm_worker_id=0 if alone else parallel.rank,
+            tp_size=1 if alone else parallel.tensor_parallel_size,
+            pp_size=1 if alone else parallel.pipeline_parallel_size,
+            n_servers=1 if alone else len(self.urls),
+        )
+        return {
+            "context": zmq.Context.instance(),
+            "model_name": self._config.model_config.model,
+            "vllm_block_size": self._alignment,
+            "required_chunk_alignment": self._alignment,
+            # The scheduler's side defers the stores, and to a client they are like any other.
+            "extra_config": {**options, LAZY_OFFLOAD: False, **(_NO_AUTOSTART if alone else {})},
+            "parallel_strategy": ranks,
+        }
+
+    def _check_split(self) -> None:
+        parallel = self._parallel
+        count = len(self.urls)
+        option = self._config.kv_transfer_config.get_from_extra_config
+        faults = {
+            "names a server twice": len(set(self.urls)) < count,
+            f"does not divide {parallel.world_size} rank(s) evenly": parallel.world_size % count,
+            "does not go with pipeline parallelism": parallel.pipeline_parallel_size > 1,
+            "does not go with data parallelism": parallel.data_parallel_size > 1,
+            "does not go with lmcache.mp.autostart": option("lmcache.mp.autostart", False),
+        }
+        for fault in filter(faults.get, faults):
+            raise ConfigError(
+                f"lmcache.mp.server_urls has {count} entries, and {fault}; give one server, or "
+                "one for each node of a tensor-parallel engine",
+                reason="lmcache_mode",
+            )
+
+
+class ModelNames:
+    """Turns a model name of the first server's into that of one server. A legacy name stays."""
+
+    def __init__(self, first_layout: str | None, layout: str | None) -> None:
+        self._first_ending = f".{first_layout}"
+        self._ending = f".{layout}"
+
+    def of(self, model: str) -> str:
+        if not model.endswith(self._first_ending):
+            return model
+        return model.removesuffix(self._first_ending) + self._ending
+
+
+def _urls(transfer_config: Any) -> list[str]:
+    option = transfer_config.get_from_extra_config
+    host = option("lmcache.mp.host", "tcp://localhost")
+    port = option("lmcache.mp.port", 5555)
+    listed = option("lmcache.mp.server_urls", None) or f"{host}:{port}"
+    urls = [url.strip() for url in (listed.split(",") if isinstance(listed, str) else listed)]
+    if not any(urls):
+        raise ConfigError(
+            "lmcache.mp.server_urls names no server; give an address such as tcp://127.0.0.1:5555",
+            reason="lmcache_mode",
+        )
+    return [url if "://" in url else f"tcp://{url}" for url in urls if url]
