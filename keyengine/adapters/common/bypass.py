@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 
 from keyengine._util.repeats import is_worth_logging
-from keyengine.errors import KeyEngineError
+from keyengine.errors import KeyEngineError, printable
 
 _logger = logging.getLogger("keyengine")
 
@@ -17,12 +17,15 @@ class Bypasses:
         self._counts: Counter[str] = Counter()
         self._lock = threading.Lock()
 
-    def record(self, error: KeyEngineError) -> None:
+    def record(self, error: KeyEngineError, request_id: str | None = None) -> None:
         with self._lock:
             self._counts[error.reason] += 1
             count = self._counts[error.reason]
         if is_worth_logging(count):
-            _logger.warning("request %d to bypass the cache for %s: %s", count, error.reason, error)
+            which = "" if request_id is None else f" (id {printable(request_id)})"
+            _logger.warning(
+                "request %d to bypass the cache for %s%s: %s", count, error.reason, which, error
+            )
 
     @property
     def counts(self) -> dict[str, int]:

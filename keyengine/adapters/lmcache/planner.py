@@ -25,7 +25,6 @@ from keyengine.key import KeyChain
 class _Tracked:
     request: VLLMRequest
     keys: RequestKeys
-    is_counted: bool = False  # among the bypasses
 
 
 class Step(NamedTuple):
@@ -155,7 +154,7 @@ class Planner:
         if scheduled.starts:
             if not admission.has_run and self._tables.stands_on_foreign_kv(admission, scheduled):
                 admission.is_foreign = True
-                self._count(tracked, _foreign_kv())
+                tracked.keys.count_bypass(_foreign_kv())
             admission.has_run = True
             # A streaming request starts anew with each part, and a part brings its own options.
             admission.is_foreign |= self._has_refused_options(tracked)
@@ -169,14 +168,9 @@ class Planner:
             if options := lmcache_options(tracked.request):
                 check_request_options(options, self._config.waive)
         except IdentityError as error:
-            self._count(tracked, error)
+            tracked.keys.count_bypass(error)
             return True
         return False
-
-    def _count(self, tracked: _Tracked, cause: IdentityError) -> None:
-        if not tracked.is_counted:
-            tracked.is_counted = True
-            self.adapter.shared.bypasses.record(cause)
 
     def _stores(self, admission: Admission, computed: int, output: Any) -> list[Transfer]:
         tracked = self._requests[admission.request_id]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from keyengine.adapters.vllm.engine import make_engine
+from keyengine.adapters.vllm.log_format import log_as_vllm_does
 from keyengine.adapters.vllm.options import Options, write_config
 from keyengine.adapters.vllm.request_keys import RequestKeys
 from keyengine.adapters.vllm.shared import SchedulerState
@@ -31,6 +32,7 @@ class VLLMAdapter:
         kv_cache_config: Any = None,
         **fixed: Any,
     ) -> None:
+        log_as_vllm_does()
         options = Options.read(vllm_config)
         unversioned = make_engine(vllm_config, legacy, kv_cache_config=kv_cache_config, **fixed)
         # For `RequestKeys`; no part of the public surface.

@@ -30,19 +30,27 @@ def make_engine(
             )
         settings["legacy"] = {**legacy, **stated}
     engine = KeyEngine(to_config(vllm_config, settings, kv_cache_config=kv_cache_config, **fixed))
-    if engine.config.separator:
-        raise ConfigError("vLLM reuses prefixes only; remove separator from the keyengine config")
-    if options.weight_version_file is None:
-        if getattr(vllm_config, "weight_transfer_config", None) is not None:
-            raise ConfigError(
-                "this engine takes weight updates, and vLLM does not report them to a connector; "
-                "set keyengine.weight_version_file, and rewrite that file with each update",
-                reason="weight_updates",
-            )
-    elif not PhasePolicy.of(engine).uses_schema_2:
+    refuse_separator(engine)
+    check_weight_updates(vllm_config, options)
+    if options.weight_version_file is not None and not PhasePolicy.of(engine).uses_schema_2:
         raise ConfigError(
             "a legacy key cannot hold a weight version; remove keyengine.weight_version_file, or "
             "use phase 'dual' or 'native'",
             reason="weight_updates",
         )
     return engine
+
+
+def refuse_separator(engine: KeyEngine) -> None:
+    if engine.config.separator:
+        raise ConfigError("vLLM reuses prefixes only; remove separator from the keyengine config")
+
+
+def check_weight_updates(vllm_config: Any, options: Options) -> None:
+    takes_updates = getattr(vllm_config, "weight_transfer_config", None) is not None
+    if takes_updates and options.weight_version_file is None:
+        raise ConfigError(
+            "this engine takes weight updates, and vLLM does not report them to a connector; "
+            "set keyengine.weight_version_file, and rewrite that file with each update",
+            reason="weight_updates",
+        )

@@ -1,4 +1,4 @@
-"""The `keyengine.*` entries of `kv_connector_extra_config`, and the files that they name."""
+"""The `keyengine.*` options of a vLLM engine, and the files that they name."""
 
 import os
 from collections.abc import Mapping
@@ -25,10 +25,9 @@ class Options(Struct, frozen=True):
 
     @classmethod
     def read(cls, vllm_config: Any) -> Self:
-        transfer = vllm_config.kv_transfer_config
         known = [_PREFIX + field for field in cls.__struct_fields__]
         given = {}
-        for name, value in (transfer.kv_connector_extra_config if transfer else {}).items():
+        for name, value in _entries(vllm_config).items():
             if name in known:
                 is_path = isinstance(value, os.PathLike)
                 given[name.removeprefix(_PREFIX)] = os.fspath(value) if is_path else value
@@ -38,7 +37,24 @@ class Options(Struct, frozen=True):
             return msgspec.convert(given, cls)
         except msgspec.ValidationError as error:
             problem = str(error).replace("$.", _PREFIX)
-            raise ConfigError(f"kv_connector_extra_config is not valid: {problem}") from None
+            has_connector = vllm_config.kv_transfer_config is not None
+            table = "kv_connector_extra_config" if has_connector else "additional_config"
+            raise ConfigError(f"{table} is not valid: {problem}") from None
+
+
+def _entries(vllm_config: Any) -> dict[str, Any]:
+    """An engine with no connector has only `additional_config` to hold them."""
+    transfer = vllm_config.kv_transfer_config
+    of_connector = transfer.kv_connector_extra_config if transfer else {}
+    additional = getattr(vllm_config, "additional_config", None)
+    entries = dict(of_connector)
+    for name, value in additional.items() if isinstance(additional, Mapping) else ():
+        if str(name).startswith("keyengine") and entries.setdefault(name, value) != value:
+            raise ConfigError(
+                f"{name} has one value in additional_config and another in "
+                "kv_connector_extra_config; remove one"
+            )
+    return entries
 
 
 def read_weight_version(path: str) -> str | None:

@@ -39,6 +39,11 @@ class Release(NamedTuple):
         return (0, 18) < self < (0, 32)
 
 
+def hash_lookahead(vllm_config: Any) -> int:
+    """The tokens after a block that its hash waits for. Before 0.33, vLLM cuts hits short."""
+    return int(getattr(vllm_config, "num_hash_lookahead_tokens", 0))
+
+
 def tokens_of(request: VLLMRequest) -> Sequence[int]:
     # Where it exists this is an int32 array, which is read with no object for each token.
     tokens: Sequence[int] | None = getattr(request, "prefill_token_ids", None)

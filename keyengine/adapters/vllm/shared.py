@@ -1,6 +1,9 @@
 """What all requests of one scheduler have in common."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from keyengine.adapters.common.bypass import Bypasses
@@ -13,9 +16,15 @@ from keyengine.adapters.vllm.weights import LoadedWeights, PrefixCacheOrigins
 from keyengine.engine import KeyEngine
 from keyengine.logs import LogWriter
 
+if TYPE_CHECKING:
+    from keyengine.adapters.vllm.followed import FollowedRequest
+
+_made: ContextVar["list[SchedulerState] | None"] = ContextVar("keyengine_states", default=None)
+
 
 class SchedulerState:
     def __init__(self, vllm_config: Any, engine: KeyEngine, options: Options) -> None:
+        self.options = options
         self.release = Release.installed()
         self.weights = LoadedWeights(engine, options)
         self.prefix_cache = PrefixCacheOrigins(self.release)
@@ -25,3 +34,20 @@ class SchedulerState:
         # By each one's `RequestKeys`, so that a connector that drops those leaks nothing.
         self.running: WeakKeyDictionary[object, VLLMRequest] = WeakKeyDictionary()
         self.log = None if options.request_log is None else LogWriter(options.request_log)
+        # Whether `KeyedScheduler` makes the block hashes, so that a local hit is a right one.
+        self.is_keyed = False
+        # The requests that it follows, by the id() of vLLM's object.
+        self.scheduled: dict[int, FollowedRequest] = {}
+        if (made := _made.get()) is not None:
+            made.append(self)
+
+
+@contextmanager
+def collecting_states() -> Iterator[list[SchedulerState]]:
+    """Those that connectors make inside the block, wherever they keep their adapters."""
+    made: list[SchedulerState] = []
+    token = _made.set(made)
+    try:
+        yield made
+    finally:
+        _made.reset(token)

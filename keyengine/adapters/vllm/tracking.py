@@ -1,60 +1,86 @@
-"""Keeps a tracker level with a vLLM request, which changes under it."""
+"""Keeps chains of keys level with a vLLM request, which changes under them."""
 
+from collections.abc import Callable
 from typing import Any
 
 from keyengine.adapters.vllm.interface import VLLMRequest
 from keyengine.adapters.vllm.releases import Release
 from keyengine.adapters.vllm.requests import lmcache_options, read_media, read_request
 from keyengine.adapters.vllm.screening import Screen
-from keyengine.adapters.vllm.weights import Weights
+from keyengine.engine import KeyEngine
 from keyengine.errors import IdentityError
-from keyengine.legacy.plan import Plan
 from keyengine.request import TAG_PREFIX, Request
 from keyengine.request.identity import LoRA, Media
+from keyengine.tracker import Tracker
 
 
-class RequestTracker:
-    """Of no further use once it has raised."""
+class Reading:
+    """A request's identity, read once for all its chains."""
 
     def __init__(
-        self, source: VLLMRequest, weights: Weights, release: Release, screen: Screen
+        self, source: VLLMRequest, lora: LoRA | None, release: Release, screen: Screen
     ) -> None:
-        self._source = source
+        self.source = source
         self._mark_uuids = not release.marks_client_uuids
-        self._prompt_tokens = source.num_prompt_tokens
-        self._media_count = len(source.mm_features)
         self._tags = _tags(source)
-        request = read_request(source, weights.lora, mark_uuids=self._mark_uuids)
-        screen.check_placeholders(request, self._prompt_tokens)
-        self._tracker = weights.engine.track(request)
+        self.prompt_tokens = source.num_prompt_tokens
+        self.request = read_request(source, lora, mark_uuids=self._mark_uuids)
+        screen.check_placeholders(self.request, self.prompt_tokens)
+        self._streamed_media: list[Media] = []
 
-    def plan(self) -> Plan:
-        """The plan for the tokens and media that the request has now."""
-        source = self._source
-        tracker = self._tracker
-        media = self._follow_stream() if source.resumable else []
-        if media or source.num_tokens > tracker.token_count:
-            tracker.extend(source.all_token_ids[tracker.token_count :], media)
-        return tracker.plan
-
-    def _follow_stream(self) -> list[Media]:
-        """Cut the tracker back to what is settled, and give the media that came since."""
-        source = self._source
+    def streamed_media(self) -> list[Media]:
+        """The media of the parts that came after `request` was read."""
+        source = self.source
         if _tags(source) != self._tags:
             raise IdentityError(
                 "a streaming request changed its tags; send the same ones with each part",
                 reason="tags_changed",
             )
-        # A new part takes the place of the last output token, and only the prompt is settled.
-        self._tracker.truncate(self._prompt_tokens)
-        media = read_media(
-            source.mm_features[self._media_count :],
-            source.lora_request is not None,
-            mark_uuids=self._mark_uuids,
+        known = len(self.request.mm) + len(self._streamed_media)
+        self._streamed_media += read_media(
+            source.mm_features[known:], source.lora_request is not None, mark_uuids=self._mark_uuids
         )
-        self._prompt_tokens = source.num_prompt_tokens
-        self._media_count += len(media)
-        return media
+        return self._streamed_media
+
+
+class Chain:
+    """A request's keys under one engine. Of no further use once it has raised."""
+
+    def __init__(
+        self,
+        reading: Reading,
+        engine: KeyEngine,
+        lora: LoRA | None,
+        rename: Callable[[Media], Media] = lambda item: item,
+    ) -> None:
+        self._reading = reading
+        self._rename = rename
+        self._prompt_tokens = reading.prompt_tokens
+        self._streamed_items = 0
+        request = reading.request
+        media = tuple(map(rename, request.mm))
+        if lora != request.lora or media != request.mm:
+            request = request.replace(lora=lora, mm=media)
+        self._tracker = engine.track(request)
+
+    def level(self) -> Tracker:
+        """The tracker, with the tokens and media that the request has now."""
+        source = self._reading.source
+        tracker = self._tracker
+        # A streamed part takes the place of the last output token, and a prefill engine's
+        # connector may drop the end of a prompt.
+        if source.resumable or source.num_prompt_tokens < self._prompt_tokens:
+            tracker.truncate(min(self._prompt_tokens, source.num_prompt_tokens))
+            self._prompt_tokens = source.num_prompt_tokens
+        media = self._new_media() if source.resumable else []
+        if media or source.num_tokens > tracker.token_count:
+            tracker.extend(source.all_token_ids[tracker.token_count :], media)
+        return tracker
+
+    def _new_media(self) -> list[Media]:
+        media = self._reading.streamed_media()[self._streamed_items :]
+        self._streamed_items += len(media)
+        return [self._rename(item) for item in media]
 
 
 def logged_request(source: VLLMRequest, lora: LoRA | None, release: Release) -> Request:

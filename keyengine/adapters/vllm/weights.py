@@ -1,16 +1,16 @@
 """The weights that a vLLM engine has loaded, and those that made the KV in its own prefix cache."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from keyengine.adapters.common.lora_watch import LoRAWatch
 from keyengine.adapters.common.weights_watch import WeightsState, WeightsWatch, with_weight_version
 from keyengine.adapters.vllm.interface import LoRARequest
-from keyengine.adapters.vllm.loras import loaded_lora
+from keyengine.adapters.vllm.loras import LoadedLoRAs
 from keyengine.adapters.vllm.options import Options, read_weight_version
 from keyengine.adapters.vllm.releases import Release
 from keyengine.engine import KeyEngine
-from keyengine.errors import IdentityError
+from keyengine.errors import IdentityError, KeyEngineError
 from keyengine.legacy.phases import PhasePolicy
 from keyengine.request.identity import LoRA
 
@@ -22,13 +22,19 @@ class Weights(NamedTuple):
     version: str | None
     updates: int  # tells a version from itself, if others were loaded in between
     lora: LoRA | None
+    doubt: str | None = None  # why the LoRA's name holds in this engine only
+
+    def check_shareable(self) -> None:
+        if self.doubt is not None:
+            raise IdentityError(self.doubt, reason="adapter_new")
 
 
 class LoadedWeights:
     def __init__(self, engine: KeyEngine, options: Options) -> None:
         self._version_file = options.weight_version_file
         self._keys_hold_versions = PhasePolicy.of(engine).uses_schema_2
-        self._loras = LoRAWatch(trust_new=options.trust_new_adapters)
+        self.loras = LoadedLoRAs(trust_new=options.trust_new_adapters)
+        self._answers: dict[Hashable, Weights | KeyEngineError] | None = None
         self._watch: WeightsWatch[str | None] = WeightsWatch(
             None, lambda version: with_weight_version(engine, version)
         )
@@ -39,6 +45,12 @@ class LoadedWeights:
         self._follow_version_file()
         return self._watch.engine
 
+    @property
+    def version(self) -> str | None:
+        """Of the weights that were last named."""
+        self._follow_version_file()
+        return self._watch.version
+
     def set_version(self, version: str | None) -> None:
         if version is not None and self._keys_hold_versions:
             self._watch.follow(version)
@@ -47,7 +59,32 @@ class LoadedWeights:
 
     def identify(self, lora_request: LoRARequest | None) -> Weights:
         """Raises unless the model's weights and the LoRA's are both certain."""
+        answers = self._answers
+        if answers is None:
+            self._follow_version_file()
+            return self._identify(lora_request)
+        question = None if lora_request is None else self.loras.question(lora_request)
+        if question not in answers:
+            try:
+                answers[question] = self._identify(lora_request)
+            except KeyEngineError as error:
+                answers[question] = error
+        answer = answers[question]
+        if isinstance(answer, KeyEngineError):
+            raise answer.with_traceback(None)
+        return answer
+
+    @contextmanager
+    def one_step(self) -> Iterator[None]:
+        """Inside, each file is looked at once, and all who ask get the same answer."""
         self._follow_version_file()
+        self._answers = {}
+        try:
+            yield
+        finally:
+            self._answers = None
+
+    def _identify(self, lora_request: LoRARequest | None) -> Weights:
         watch = self._watch
         if watch.state is not WeightsState.NAMED:
             raise IdentityError(
@@ -55,12 +92,20 @@ class LoadedWeights:
                 "keyengine.weight_version_file when the update is done",
                 reason="weights_unknown",
             )
-        lora = None if lora_request is None else loaded_lora(lora_request, self._loras)
-        return Weights(watch.engine, watch.version, watch.updates, lora)
+        if lora_request is None:
+            return Weights(watch.engine, watch.version, watch.updates, None)
+        return Weights(watch.engine, watch.version, watch.updates, *self.loras.name(lora_request))
 
     def _follow_version_file(self) -> None:
-        if self._version_file is not None:
+        if self._version_file is not None and self._answers is None:
             self.set_version(read_weight_version(self._version_file))
+
+
+def weights_changed() -> IdentityError:
+    return IdentityError(
+        "the weights changed while the request ran, so its KV is of no one version",
+        reason="weights_changed",
+    )
 
 
 class PrefixCacheOrigins:

@@ -1,0 +1,57 @@
+"""The two things that only vLLM's `EngineCore` can do for a scheduler. Neither is needed."""
+
+import inspect
+import weakref
+from typing import Any
+
+from keyengine.adapters.vllm.interface import LoRARequest
+from keyengine.adapters.vllm.loras import LoadedLoRAs
+
+
+class EngineCoreLink:
+    """Make it while the core makes its scheduler. With no core on the stack it does nothing.
+
+    Its references are weak: an engine in the caller's process frees its memory by their count.
+    """
+
+    def __init__(self) -> None:
+        core = _calling_core()
+        self._core = None if core is None else weakref.ref(core)
+
+    def stop_stock_hashing(self) -> None:
+        """The core makes its hasher after its scheduler, so this must wait for a request."""
+        core: Any = self._core and self._core()
+        if core is not None:
+            core.request_block_hasher = None
+
+    def report_loads(self, loras: LoadedLoRAs, slots_kept: int) -> None:
+        core: Any = self._core and self._core()
+        if core is None:
+            return
+        executor = core.model_executor
+        add: Any = weakref.WeakMethod(executor.add_lora)
+        remove: Any = weakref.WeakMethod(executor.remove_lora)
+
+        def add_lora(lora_request: LoRARequest) -> Any:
+            with loras.loading(lora_request):
+                return add()(lora_request)
+
+        def remove_lora(lora_id: int) -> Any:
+            result = remove()(lora_id)
+            loras.removed(lora_id)
+            return result
+
+        loras.expect_every_load(slots_kept)
+        executor.add_lora = add_lora
+        executor.remove_lora = remove_lora
+
+
+def _calling_core() -> Any:
+    """vLLM passes a scheduler no reference to its core."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_qualname == "EngineCore.__init__":
+            is_of_vllm = frame.f_globals.get("__name__") == "vllm.v1.engine.core"
+            return frame.f_locals["self"] if is_of_vllm else None
+        frame = frame.f_back
+    return None
