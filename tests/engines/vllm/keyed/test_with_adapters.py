@@ -5,9 +5,10 @@ from collections import Counter
 import pytest
 
 from engines.lmcache.fixtures import folder, mp_server, path, start, wait_for_store  # noqa: F401
-from engines.lmcache.rig import Engine, prompt
-from engines.vllm.builders import IMAGE_TOKEN, lora_request, write_adapter
-from engines.vllm.keyed.harness import digests, hit, keyed, settings
+from engines.lmcache.hybrid_rig import HybridEngine
+from engines.lmcache.rig import Engine, prompt, same
+from engines.vllm.builders import IMAGE_TOKEN, RELEASE, lora_request, write_adapter
+from engines.vllm.keyed.harness import KEYED, digests, hit, keyed, settings
 from keyengine import Media, Request
 from keyengine.adapters.common.lora_files import LoRAFiles
 from keyengine.adapters.vllm import screening, tracking
@@ -80,6 +81,16 @@ def test_blocks_have_digests_while_the_connector_is_in_phase_legacy(start):
     engine, asked = start(config=config, **settings()), prompt(20, ("green", 40), 25)
     assert engine.add(asked).block_hashes == digests(keyed(), asked)
     engine.drain()
+
+
+@pytest.mark.skipif(RELEASE < (0, 32), reason="this release shows a connector no hybrid blocks")
+def test_hybrid_groups_get_a_cold_run_s_kv_from_both_caches(mp_server):
+    groups, asked = ("state", 48, "all"), prompt(97)
+    options = mp_server.options | {"lmcache.mp.mp_transfer_mode": "engine_driven"}
+    expected = HybridEngine(groups, blocks=128).run(asked)
+    with HybridEngine(groups, "mp", options, scheduler={"scheduler_cls": KEYED}) as engine:
+        results = [engine.run(asked), engine.run(asked), engine.run_afresh(asked)]
+    assert [same(result, expected).hit for result in results] == [0, 96, 96]
 
 
 def test_the_example_connector_shares_its_state_too(tmp_path, monkeypatch):
