@@ -86,7 +86,7 @@ def _kept(kind: str, settings: Any) -> Kept:
 def _keeps_states(settings: Any) -> bool:
     if Release.installed() >= (0, 35):
         return bool(settings.enable_prefix_caching)
-    return settings.mamba_cache_mode in ("align", "all")
+    return bool(settings.mamba_cache_mode == "align")
 
 
 def _refusal(why: str) -> ConfigError:

@@ -139,7 +139,10 @@ class KeyEngineMPConnector(PlannedConnector, SupportsHMA):
         self._lazy: LazyStores | None = None
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
-        ranks = self._vllm_config.parallel_config.world_size
+        parallel = self._vllm_config.parallel_config
+        # Under an external launcher each rank has a scheduler of its own.
+        is_alone = parallel.distributed_executor_backend == "external_launcher"
+        ranks = 1 if is_alone else parallel.world_size
         self._pins = Pins(gpu_block_pool, self._grouping, ranks)
         if self._option(LAZY_OFFLOAD, False):
             options = self._vllm_config.kv_transfer_config.kv_connector_extra_config

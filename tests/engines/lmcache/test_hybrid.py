@@ -115,7 +115,7 @@ def test_what_vllm_s_own_hit_left_out_is_not_stored(site, groups, monkeypatch):
 
     engine = site.start(groups)
     assert hit_after_a_local_hit(engine) == 0
-    # The negative control: store every chunk, as LMCache's own connector would.
+    # The negative control: store whatever the request's table holds.
     monkeypatch.setattr(Grouping, "storable", lambda self, wanted, ends: [wanted])
     if len(groups) == 1 or site.mode == PACKED:
         with pytest.raises(WrongKV):
