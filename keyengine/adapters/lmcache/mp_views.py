@@ -65,11 +65,24 @@ def check_same_memory(views: Views, kv_caches: dict[str, Any]) -> None:
     """On a CPU, `lmcache_driven` moves the registered views to shared memory, and only them."""
     for layer, view in views.tensors.items():
         if _address(view) != _address(kv_caches[layer]):
-            raise ConfigError(
-                f"LMCache has moved its view of {layer} away from the memory that vLLM computes "
-                "in; set lmcache.mp.mp_transfer_mode to engine_driven",
-                reason="kv_groups",
-            )
+            raise _unshared(layer)
+
+
+def check_states_are_dense(views: Views, grouping: Grouping) -> None:
+    """On a CPU, `lmcache_driven` takes no padded pages, and vLLM pads a state to attention's."""
+    for group in grouping.groups:
+        for layer in group.layers if group.keeps == "state" else ():
+            view = views.tensors[layer]
+            if getattr(view, "is_cpu", False) and not view.is_contiguous():
+                raise _unshared(layer)
+
+
+def _unshared(layer: str) -> ConfigError:
+    return ConfigError(
+        f"the MP server cannot map the memory in which vLLM computes {layer}; set "
+        "lmcache.mp.mp_transfer_mode to engine_driven",
+        reason="kv_groups",
+    )
 
 
 def _address(cache: Any) -> int:

@@ -22,7 +22,13 @@ from keyengine.adapters.lmcache.mp_lookups import LookupsOnAll, MPLookups
 from keyengine.adapters.lmcache.mp_pins import Pins
 from keyengine.adapters.lmcache.mp_probe import check_packing
 from keyengine.adapters.lmcache.mp_servers import LAZY_OFFLOAD, Servers
-from keyengine.adapters.lmcache.mp_views import Views, check_objects, check_same_memory, views_of
+from keyengine.adapters.lmcache.mp_views import (
+    Views,
+    check_objects,
+    check_same_memory,
+    check_states_are_dense,
+    views_of,
+)
 from keyengine.adapters.lmcache.mp_worker import MPWorker, Orders, Receipts
 from keyengine.adapters.lmcache.planner import Planner
 from keyengine.adapters.lmcache.settings import review_mp
@@ -256,7 +262,10 @@ class KeyEngineMPConnector(PlannedConnector, SupportsHMA):
     def _check_server(self, views: Views) -> None:
         is_engine_driven = mp_objects.transfer_mode(self._vllm_config) == mp_objects.ENGINE_DRIVEN
         check_objects(views, self._grouping, one_for_each_part=is_engine_driven)
-        if not is_engine_driven and self._servers.is_first_on_its_server:
+        if is_engine_driven:
+            return
+        check_states_are_dense(views, self._grouping)
+        if self._servers.is_first_on_its_server:
             check_packing(self._servers, views, self._grouping, str(self._engine.scope.layout))
 
     def handle_preemptions(self, kv_connector_metadata: Any) -> None:

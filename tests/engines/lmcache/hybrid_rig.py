@@ -43,6 +43,7 @@ class HybridEngine(Engine):
     """`step` is the most tokens that a step computes."""
 
     is_memory_shared = True  # as a GPU's is: a server can map it where it lies
+    state_padding = 0  # bytes of a page that a state leaves unused
 
     def __init__(self, groups, path=None, options=None, *, step=2048, caches_states=True, **more):
         self.groups = groups
@@ -60,7 +61,9 @@ class HybridEngine(Engine):
 
     def _new_kv(self, blocks):
         layers = {
-            layer: torch.zeros(blocks, 1, 1, _PAGE_BYTES, dtype=torch.int8)
+            layer: torch.zeros(blocks, 1, 1, _PAGE_BYTES, dtype=torch.int8)[
+                ..., self.state_padding :
+            ]
             if keeps == "state"
             else new_attention_layer(blocks)
             for layer, keeps in self._groups.items()

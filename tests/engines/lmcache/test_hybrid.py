@@ -239,7 +239,9 @@ def test_what_would_store_a_wrong_state_stops_the_start(site, options, settings,
 
 
 @pytest.mark.parametrize("mode", [PACKED])
-def test_a_state_that_the_server_cannot_map_stops_the_start(site, monkeypatch):
+@pytest.mark.parametrize("padding", [0, 512])
+def test_a_state_that_the_server_cannot_map_stops_the_start(site, monkeypatch, padding):
+    monkeypatch.setattr(HybridEngine, "state_padding", padding)
     monkeypatch.setattr(HybridEngine, "is_memory_shared", False)
     with pytest.raises(ConfigError, match="mp_transfer_mode to engine_driven"):
         site.start(RECURRENT)
