@@ -1,15 +1,16 @@
 """The rig's engine under `KeyedScheduler`, and the ways to drive it that the rig lacks."""
 
+import functools
 from pathlib import Path
 from unittest import mock
 
-from vllm.config import LoRAConfig
+from vllm.config import LoRAConfig, SchedulerConfig
 from vllm.v1.engine import core
 from vllm.v1.request import RequestStatus
 
-from engines.lmcache import releases
 from engines.lmcache.rig import Engine, same
 from engines.vllm.builders import build_request
+from keyengine.adapters.vllm.scheduler import KeyedScheduler
 
 KEYED = "keyengine.adapters.vllm.scheduler.KeyedScheduler"
 NO_CONNECTOR = {"kv_connector": None}
@@ -39,14 +40,15 @@ def digests(engine, request):
 
 def cold_run(request, weights="base", **how):
     """On an engine that has no cache, and has loaded no LoRA."""
-    engine = _cold.setdefault("engine", None) or Engine()
-    _cold["engine"] = engine
+    engine = _cold_engine()
     engine.weights = weights
     engine._adapters.clear()
     return engine.run(request, **how)
 
 
-_cold = {}
+@functools.cache
+def _cold_engine():
+    return Engine()
 
 
 def hit(engine, request, **how):
@@ -99,7 +101,7 @@ class _Executor(mock.MagicMock):
         return self.engine._adapters.pop(slot, None) is not None
 
 
-def with_core(is_keyed=True, max_cpu_loras=4, **lora_options):
+def with_core(max_cpu_loras=4, **lora_options):
     """An engine whose scheduler was made by vLLM's real `EngineCore`, which is its `core`."""
     executor = _Executor()
     cores = []
@@ -114,8 +116,10 @@ def with_core(is_keyed=True, max_cpu_loras=4, **lora_options):
         return cores[0].scheduler
 
     lora = LoRAConfig(max_loras=1, max_cpu_loras=max_cpu_loras, **lora_options)
-    with mock.patch.object(releases, "new_scheduler", make_core):
-        engine = Engine(**settings(is_keyed, parts={"lora_config": lora}))
+    # The rig asks for the scheduler's class first, and then the core does.
+    classes = [make_core, KeyedScheduler]
+    with mock.patch.object(SchedulerConfig, "get_scheduler_cls", side_effect=classes):
+        engine = Engine(**settings(parts={"lora_config": lora}))
     engine.core = cores[0]
     executor.engine = engine
     return engine
