@@ -17,14 +17,14 @@ def check_layer_order(config: Config) -> None:
     if old == "groups" and not is_grouped:
         raise ConfigError(
             "legacy.layer_order is 'groups': LMCache's own MP connector stores this model's layers "
-            "group by group, and this engine would read them in the model's order. Turn vLLM's "
-            "hybrid KV manager on; if the old engines too ran with "
+            "group by group, and this engine would read them in the model's order. Use "
+            "KeyEngineHybridConnector, with vLLM's hybrid KV manager on; if the old engines had "
             f"--disable-hybrid-kv-cache-manager, set legacy.layer_order = 'model'. {_COLD}",
             reason="legacy_layer_order",
         )
     if old == "model" and is_grouped:
         raise ConfigError(
             "legacy.layer_order is 'model', and this engine would read the old entries group by "
-            f"group. Set --disable-hybrid-kv-cache-manager, as the old engines had it. {_COLD}",
+            f"group. Use KeyEngineMPConnector, which keeps the model's order. {_COLD}",
             reason="legacy_layer_order",
         )

@@ -1,4 +1,4 @@
-"""keyengine's keys inside an unmodified LMCache: a token database, and two vLLM connectors.
+"""keyengine's keys inside an unmodified LMCache: a token database, and vLLM connectors.
 
 This package is the `kv_connector_module_path`. LMCache and vLLM load when a name is first used.
 """
@@ -10,13 +10,23 @@ from keyengine.adapters.lmcache.versions import check_lmcache
 
 if TYPE_CHECKING:
     from keyengine.adapters.lmcache.inprocess import KeyEngineConnector
-    from keyengine.adapters.lmcache.multiprocess import KeyEngineMPConnector
+    from keyengine.adapters.lmcache.multiprocess import (
+        KeyEngineHybridConnector,
+        KeyEngineMPConnector,
+    )
     from keyengine.adapters.lmcache.token_database import KeyedTokens, KeyEngineTokenDatabase
 
-__all__ = ["KeyEngineConnector", "KeyEngineMPConnector", "KeyEngineTokenDatabase", "KeyedTokens"]
+__all__ = [
+    "KeyEngineConnector",
+    "KeyEngineHybridConnector",
+    "KeyEngineMPConnector",
+    "KeyEngineTokenDatabase",
+    "KeyedTokens",
+]
 
 _MODULES = {
     "KeyEngineConnector": "inprocess",
+    "KeyEngineHybridConnector": "multiprocess",
     "KeyEngineMPConnector": "multiprocess",
     "KeyEngineTokenDatabase": "token_database",
     "KeyedTokens": "token_database",

@@ -3,6 +3,7 @@
 LMCache's own reader takes every group of vLLM 0.35 for full attention, so it is not asked.
 """
 
+from dataclasses import fields
 from typing import Any
 
 from keyengine.adapters.lmcache.grouping import Group, Kept, is_plain
@@ -41,16 +42,19 @@ def refuse_partial_kv(vllm_config: Any, kv_cache_config: Any) -> None:
     if not is_plain(read_groups(vllm_config, kv_cache_config)):
         raise _refusal(
             "LMCache's in-process path needs one group that keeps every token, and only "
-            "KeyEngineMPConnector takes others"
+            "KeyEngineHybridConnector takes others"
         )
 
 
 def specs_of(group: Any) -> dict[str, Any]:
     """By layer. Before 0.35 a group has one spec, which may hold those of its layers."""
-    holder = group if Release.installed() >= (0, 35) else group.kv_cache_spec
-    if hasattr(holder, "kv_cache_specs"):
-        return dict(holder.kv_cache_specs)
-    return dict.fromkeys(group.layer_names, holder)
+    if Release.installed() >= (0, 35):
+        return dict(group.kv_cache_specs)
+    from vllm.v1.kv_cache_interface import UniformTypeKVCacheSpecs
+
+    if isinstance(spec := group.kv_cache_spec, UniformTypeKVCacheSpecs):
+        return dict(spec.kv_cache_specs)
+    return dict.fromkeys(group.layer_names, spec)
 
 
 def _read_group(group: Any) -> Group:
@@ -69,7 +73,7 @@ def _kept(kind: str, settings: Any) -> Kept:
     if kind in _FULL:
         return "all"
     if kind in _WINDOWED:
-        if odd := [name for name in _ODD_WINDOWS if getattr(settings, name, None)]:
+        if odd := _oddities(settings):
             raise _refusal(f"its window has {odd[0]}, so the window alone does not restore it")
         return int(settings.sliding_window)
     if kind not in _RECURRENT:
@@ -81,6 +85,14 @@ def _kept(kind: str, settings: Any) -> Kept:
             reason="kv_groups",
         )
     return "state"
+
+
+def _oddities(window: Any) -> list[str]:
+    """From 0.35 on these are a manager's parameters, and one that we do not know counts too."""
+    stated = [field.name for field in fields(window) if getattr(window, field.name)]
+    if Release.installed() >= (0, 35):
+        return [name for name in stated if name != "sliding_window"]
+    return [name for name in stated if name in _ODD_WINDOWS]
 
 
 def _keeps_states(settings: Any) -> bool:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from keyengine.adapters.lmcache.grouping import Group, Grouping
 from keyengine.adapters.lmcache.kv_groups import specs_of
+from keyengine.adapters.vllm.releases import Release
 from keyengine.errors import ConfigError
 
 _KIND_READER = "get_kv_cache_spec_kind"
@@ -72,8 +73,8 @@ def check_states_are_dense(views: Views, grouping: Grouping) -> None:
     """On a CPU, `lmcache_driven` takes no padded pages, and vLLM pads a state to attention's."""
     for group in grouping.groups:
         for layer in group.layers if group.keeps == "state" else ():
-            view = views.tensors[layer]
-            if getattr(view, "is_cpu", False) and not view.is_contiguous():
+            view = _first_tensor(views.tensors[layer])
+            if view.is_cpu and not view.is_contiguous():
                 raise _unshared(layer)
 
 
@@ -86,15 +87,18 @@ def _unshared(layer: str) -> ConfigError:
 
 
 def _address(cache: Any) -> int:
-    first = cache[0] if isinstance(cache, list | tuple) else cache
-    return int(first.untyped_storage().data_ptr())
+    return int(_first_tensor(cache).untyped_storage().data_ptr())
+
+
+def _first_tensor(cache: Any) -> Any:
+    return cache[0] if isinstance(cache, list | tuple) else cache
 
 
 def import_view_editor() -> ModuleType:
     """It imports a function that vLLM 0.35 dropped, so that is lent to vLLM meanwhile."""
     from vllm.v1 import kv_cache_interface
 
-    lacks_reader = not hasattr(kv_cache_interface, _KIND_READER)
+    lacks_reader = Release.installed() >= (0, 35)
     if lacks_reader:
         setattr(kv_cache_interface, _KIND_READER, lambda spec: spec.kind)
     try:
@@ -129,7 +133,7 @@ class _Spec:
 
 
 def _restate(engine_group: Any, group: Group) -> Any:
-    if hasattr(engine_group, "kv_cache_spec"):
+    if Release.installed() < (0, 35):
         return engine_group
     specs = {layer: _Spec(spec, group) for layer, spec in specs_of(engine_group).items()}
     whole = SimpleNamespace(kv_cache_specs=specs, block_size=group.block_size)

@@ -191,7 +191,10 @@ class MPWorker:
 
 def _check_null_block(lane: Any) -> None:
     """In the mode `engine_driven` the server has told the client which block stands for none."""
-    if getattr(lane.transfer_ctx, "_null_block_id", NULL_BLOCK) != NULL_BLOCK:
+    from lmcache.v1.multiprocess.transfer_context.worker_transfer import EngineDrivenTransferContext
+
+    context = lane.transfer_ctx
+    if isinstance(context, EngineDrivenTransferContext) and context._null_block_id != NULL_BLOCK:
         raise ConfigError(
             "the MP server would store vLLM's null block as KV; remove its --null-block-id",
             reason="kv_groups",

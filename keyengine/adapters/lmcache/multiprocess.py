@@ -55,7 +55,7 @@ def _models_of(engine: KeyEngine) -> list[str]:
     return models
 
 
-class KeyEngineMPConnector(PlannedConnector, SupportsHMA):
+class KeyEngineMPConnector(PlannedConnector):
     """Takes the place of `LMCacheMPConnector`, and reads the same `lmcache.mp.*` options."""
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any = None) -> None:
@@ -214,8 +214,6 @@ class KeyEngineMPConnector(PlannedConnector, SupportsHMA):
             self._storing[request.request_id] = admission
         return admission.has_stored, figures
 
-    request_finished_all_groups = request_finished
-
     def update_connector_output(self, connector_output: Any) -> None:
         for request_id in connector_output.finished_sending or ():
             if admission := self._storing.pop(request_id, None):
@@ -305,3 +303,12 @@ class KeyEngineMPConnector(PlannedConnector, SupportsHMA):
 
     def build_connector_worker_meta(self) -> Receipts | None:
         return self._worker.receipts()
+
+
+class KeyEngineHybridConnector(KeyEngineMPConnector, SupportsHMA):
+    """`KeyEngineMPConnector` for windowed or recurrent models, with vLLM's hybrid KV manager on."""
+
+    def request_finished_all_groups(
+        self, request: Any, block_ids: Any
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return self.request_finished(request, block_ids)

@@ -53,6 +53,10 @@ class HybridEngine(Engine):
             more["cache"] = {"mamba_cache_mode": "align"}
         limits = {"max_num_batched_tokens": step, "max_num_seqs": 8, "enable_chunked_prefill": True}
         more["scheduler"] = limits | more.get("scheduler", {})
+        if path == "mp":
+            more["transfer"] = {"kv_connector": "KeyEngineHybridConnector"} | more.get(
+                "transfer", {}
+            )
         super().__init__(path, options, prefix_caching=True, **more)
 
     def _describe_caches(self, blocks):

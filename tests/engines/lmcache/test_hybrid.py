@@ -4,10 +4,11 @@
 import functools
 
 import pytest
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from engines.lmcache.fixtures import mp_server, separating_server
 from engines.lmcache.hybrid_rig import HybridEngine
-from engines.lmcache.rig import BLOCK, Engine, WrongKV, prompt, same, text
+from engines.lmcache.rig import BLOCK, Engine, WrongKV, engine_config, prompt, same, text
 from engines.vllm.builders import RELEASE, lora_request, write_adapter
 from keyengine import ConfigError, KeyEngine, Request
 from keyengine.adapters.lmcache.grouping import Grouping
@@ -209,6 +210,20 @@ def test_lazy_offload_takes_groups_too(site):
     assert [hit(engine, request, max_tokens=3) for _ in range(2)] == [0, 96]
 
 
+@pytest.mark.parametrize(
+    ("connector", "is_on"),
+    [
+        ("KeyEngineConnector", False),
+        ("KeyEngineMPConnector", False),
+        ("KeyEngineHybridConnector", True),
+    ],
+)
+def test_the_released_connectors_leave_the_hybrid_manager_off(connector, is_on):
+    """With it on, a windowed model at its defaults would lose its released names."""
+    config = engine_config("mp", {}, transfer={"kv_connector": connector})
+    assert KVConnectorFactory.supports_hma_config(config.kv_transfer_config) == is_on
+
+
 def test_no_two_arrangements_of_bytes_share_a_name(request):
     def scope(mode, groups):
         return Site(request, mode).start(groups).connector.adapter.engine.scope
@@ -267,6 +282,6 @@ def test_grouped_legacy_entries_go_through_dual_and_migrate(site, tmp_path):
 
 @pytest.mark.parametrize("mode", [EACH])
 def test_entries_in_the_model_s_order_are_not_read_by_group(site):
-    with pytest.raises(ConfigError, match="disable-hybrid-kv-cache-manager") as refusal:
+    with pytest.raises(ConfigError, match="Use KeyEngineMPConnector") as refusal:
         site.start(WINDOWED, config={"phase": "legacy", "legacy": {"layer_order": "model"}})
     assert refusal.value.reason == "legacy_layer_order"

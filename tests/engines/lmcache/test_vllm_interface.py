@@ -5,7 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 
 from engines.vllm.builders import RELEASE, build_request
 from keyengine import Request
@@ -16,15 +16,20 @@ from keyengine.adapters.lmcache.releases import reads_no_external_kv
 FIRST_RELEASE = {
     "on_new_request": (0, 32),
     "has_pending_push_work": (0, 32),
+    "get_transfer_results": (0, 32),
+    "bind_gpu_block_pool": (0, 32),
+    "has_pending_block_frees": (0, 32),
     "kv_cache_access": (0, 34),
 }
 
 
-@pytest.mark.parametrize("name", ["KeyEngineConnector", "KeyEngineMPConnector"])
+@pytest.mark.parametrize(
+    "name", ["KeyEngineConnector", "KeyEngineMPConnector", "KeyEngineHybridConnector"]
+)
 def test_every_hook_of_a_connector_is_one_of_vllm_s(name):
     hooks = {hook for hook in dir(getattr(lmcache, name)) if not hook.startswith("_")}
     later = {hook for hook, first in FIRST_RELEASE.items() if first > RELEASE}
-    assert hooks - set(dir(KVConnectorBase_V1)) - later == {"adapter"}
+    assert hooks - {*dir(KVConnectorBase_V1), *dir(SupportsHMA)} - later == {"adapter"}
 
 
 def test_no_attribute_is_read_with_a_default():

@@ -28,6 +28,7 @@ MIXED = {
     },
 }
 UNGROUPED = MIXED | {"disable_hybrid_kv_cache_manager": True}
+HYBRID = "KeyEngineHybridConnector"
 DRIVEN = "lmcache_driven"  # the transfer mode of a GPU
 COLOURS = [{"colour": colour} for colour in ("red", "blue", "blue", "red")]
 # bfloat16 sums differ with the length of the batch, so a right hit is close to a cold run.
@@ -42,10 +43,10 @@ def server(tmp_path_factory):
     server.stop()
 
 
-def ours(server, config=None, mode="engine_driven"):
+def ours(server, config=None, mode="engine_driven", connector="KeyEngineMPConnector"):
     options = {"keyengine.config": config, "lmcache.mp.mp_transfer_mode": mode}
     return {
-        "kv_connector": "KeyEngineMPConnector",
+        "kv_connector": connector,
         "kv_connector_module_path": "keyengine.adapters.lmcache",
         "kv_connector_extra_config": server.options | options,
     }
@@ -145,8 +146,8 @@ def check_hit(answers, cold_answers):
 
 def test_with_the_hybrid_manager_off_both_transfer_modes_share_entries(generate, server):
     asks = asking_for("banana")
-    cold = generate(UNGROUPED, ours(server), asks)
-    check_hit(generate(UNGROUPED, ours(server, mode=DRIVEN), asks), cold)
+    cold = generate(MIXED, ours(server), asks)
+    check_hit(generate(MIXED, ours(server, mode=DRIVEN), asks), cold)
 
 
 def test_stock_entries_of_a_mixed_model_are_read_only_in_their_own_order(generate, server, capfd):
@@ -155,12 +156,12 @@ def test_stock_entries_of_a_mixed_model_are_read_only_in_their_own_order(generat
     plain, grouped = asking_for("orange"), asking_for("lemon")
     cold = generate(UNGROUPED, stock(server, DRIVEN), plain)
     grouped_cold = generate(MIXED, stock(server, DRIVEN), grouped)
-    check_hit(generate(MIXED, legacy, grouped), grouped_cold)
-    right, wrong = generate(UNGROUPED, declared, plain + grouped)
+    check_hit(generate(MIXED, legacy | {"kv_connector": HYBRID}, grouped), grouped_cold)
+    right, wrong = generate(MIXED, declared, plain + grouped)
     check_hit([right], cold)
     # The negative control: what a false declaration gives.
     assert wrong["hit"] == 96 and distance(wrong, grouped_cold[0]) > CLOSE
     with pytest.raises(subprocess.CalledProcessError):
-        generate(UNGROUPED, legacy, grouped)
+        generate(MIXED, legacy, grouped)
     output = capfd.readouterr()
     assert "legacy.layer_order is 'groups'" in output.out + output.err

@@ -7,7 +7,7 @@ import pytest
 
 from engines.lmcache.mp_server import MPServer
 from engines.vllm import tiny_hybrids
-from engines.vllm.whole_engine import DRIVEN, distance, generate, ours, stock
+from engines.vllm.whole_engine import DRIVEN, HYBRID, distance, generate, ours, stock
 from keyengine import KeyEngine, Request
 from keyengine.stores import lookup, open_store
 
@@ -56,7 +56,7 @@ def mode_of(objects):
 
 
 def ours_in(phase, server, objects, config_file):
-    transfer = ours(server, {"phase": phase}, mode_of(objects))
+    transfer = ours(server, {"phase": phase}, mode_of(objects), HYBRID)
     transfer["kv_connector_extra_config"] |= {
         "keyengine.separate_object_groups": objects == SEPARATE,
         "keyengine.write_config": str(config_file),
