@@ -10,13 +10,8 @@ from keyengine.errors import ConfigError
 _TWO_WAY_TYPES = ("paligemma", "xlnet")
 
 
-def language_sections(hf_config: Any) -> list[Mapping[str, Any]]:
-    """The top of the config, and each section down to the language model."""
-    return list(hf._way_to_language_model(hf.as_mapping(hf_config)))
-
-
 def check_causal(hf_config: Any) -> None:
-    for section in language_sections(hf_config):
+    for section in hf.language_sections(hf_config):
         if sign := next(_two_way_signs(section), None):
             raise ConfigError(
                 f"this model attends both ways ({sign}), so a prefix's KV depends on what follows "

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from keyengine.adapters.common.causality import language_sections
+from keyengine.adapters.common import hf_config as hf
 from keyengine.adapters.common.revision import draft_weights
 
 # Releases differ in which of these they have.
@@ -35,7 +35,7 @@ def _method(speculation: Any) -> str:
 
 def _mtp_depth(speculation: Any, hf_config: Any) -> int:
     """Each of several MTP layers reads one token further. A single one is run again instead."""
-    sections = language_sections(hf_config)
+    sections = hf.language_sections(hf_config)
     trained = max(section.get("num_nextn_predict_layers") or 1 for section in sections)
     if trained == 1 and not getattr(speculation, "use_mtp_vanilla", False):
         return 1

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from keyengine.adapters.common import hf_config as hf
-from keyengine.adapters.common.causality import check_causal, language_sections
+from keyengine.adapters.common.causality import check_causal
 from keyengine.errors import ConfigError, quote
 
 _GENERATES = re.compile(
@@ -27,7 +27,7 @@ def check_model(llm_args: Any, hf_config: Any) -> None:
             raise _refusal(f"{quote(architecture)} is not known to be a causal language model")
     if fields.get("is_encoder_decoder"):
         raise _refusal("this model's KV depends on an encoder's input")
-    if any(map(_keeps_a_state, language_sections(fields))):
+    if any(map(_keeps_a_state, hf.language_sections(fields))):
         raise _refusal("this model has layers that keep a state, which no chunk of KV holds")
     if "STAR" in str(getattr(llm_args, "attn_backend", "")).upper():
         raise _refusal("attn_backend is star attention, which cuts the prompt up by its length")

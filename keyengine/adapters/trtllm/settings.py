@@ -12,7 +12,6 @@ from typing import Any
 from keyengine._util.dtypes import canonical_dtype
 from keyengine.adapters.common import hf_config as hf
 from keyengine.adapters.common.carrier import CARRIER_SETTINGS
-from keyengine.adapters.common.causality import language_sections
 from keyengine.adapters.common.census import Census, Kind
 from keyengine.adapters.common.namespace import NamespaceBuilder
 from keyengine.adapters.common.revision import (
@@ -48,7 +47,7 @@ def to_config(llm_args: Any, hf_config: Any, settings: "ConfigSource | None" = N
         lookahead=lookahead(llm_args, hf_config),
         world_size=llm_args.tensor_parallel_size * llm_args.pipeline_parallel_size,
     )
-    if not any(section.get("kv_lora_rank") for section in language_sections(hf_config)):
+    if not any(section.get("kv_lora_rank") for section in hf.language_sections(hf_config)):
         builder.require(mla=False)
     _add_kv_format(builder, llm_args, hf_config)
     builder.add_to_namespace(
