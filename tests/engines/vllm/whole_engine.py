@@ -20,6 +20,14 @@ VLM = {
     "skip_mm_profiling": True,
 }
 LLM = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "enable_lora": True, "max_lora_rank": 8}
+MIXED = {
+    "model": LLM["model"],
+    "hf_overrides": {
+        "layer_types": ["sliding_attention", "full_attention"] * 15,
+        "sliding_window": 512,
+    },
+}
+DRIVEN = "lmcache_driven"  # the transfer mode of a GPU
 COLOURS = [{"colour": colour} for colour in ("red", "blue", "blue", "red")]
 # bfloat16 sums differ with the length of the batch, so a right hit is close to a cold run.
 CLOSE = 0.25
@@ -27,16 +35,26 @@ CLOSE = 0.25
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    server = MPServer(tmp_path_factory.mktemp("mp") / "store", chunk_size=32, memory_gb=0.2)
+    folder = tmp_path_factory.mktemp("mp") / "store"
+    server = MPServer(folder, chunk_size=32, memory_gb=0.2, transfer_mode="auto")
     yield server
     server.stop()
 
 
-def ours(server, config=None):
+def ours(server, config=None, mode="engine_driven"):
+    options = {"keyengine.config": config, "lmcache.mp.mp_transfer_mode": mode}
     return {
         "kv_connector": "KeyEngineMPConnector",
         "kv_connector_module_path": "keyengine.adapters.lmcache",
-        "kv_connector_extra_config": server.options | {"keyengine.config": config},
+        "kv_connector_extra_config": server.options | options,
+    }
+
+
+def stock(server, mode="engine_driven"):
+    return {
+        "kv_connector": "LMCacheMPConnector",
+        "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
+        "kv_connector_extra_config": server.options | {"lmcache.mp.mp_transfer_mode": mode},
     }
 
 
@@ -108,11 +126,41 @@ def test_stock_lmcache_mixes_adapters_up_and_ours_does_not(generate, server, tmp
     answers = generate(LLM, ours(server), asks)
     assert [answer["hit"] for answer in answers] == [0, 0, 64]
     assert distance(answers[2], answers[1]) < CLOSE
-    stock = {
-        "kv_connector": "LMCacheMPConnector",
-        "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
-        "kv_connector_extra_config": server.options,
-    }
-    _, wrong = generate(LLM, stock, asks[:2])
+    _, wrong = generate(LLM, stock(server), asks[:2])
     assert wrong["hit"] == 64
     assert distance(wrong, answers[1]) > CLOSE
+
+
+def asking_for(word):
+    filler = "The river runs past the old mill and under the bridge. " * 9
+    return [{"text": f"The secret word is {word}. {filler}The secret word is"}]
+
+
+def check_hit(answers, cold_answers):
+    [answer], [cold] = answers, cold_answers
+    assert (cold["hit"], answer["hit"]) == (0, 96)
+    assert answer["text"] == cold["text"] and distance(answer, cold) < CLOSE
+
+
+def test_both_of_lmcache_s_transfer_modes_share_entries(generate, server):
+    asks = asking_for("banana")
+    cold = generate(MIXED, ours(server), asks)
+    check_hit(generate(MIXED, ours(server, mode=DRIVEN), asks), cold)
+
+
+def test_stock_entries_of_a_mixed_model_are_read_only_if_they_are_not_grouped(
+    generate, server, capfd
+):
+    declared = ours(server, {"phase": "legacy", "legacy": {"layer_order": "model"}}, DRIVEN)
+    plain, grouped = asking_for("orange"), asking_for("lemon")
+    ungrouping = MIXED | {"disable_hybrid_kv_cache_manager": True}
+    cold = generate(ungrouping, stock(server, DRIVEN), plain)
+    [grouped_cold] = generate(MIXED, stock(server, DRIVEN), grouped)
+    right, wrong = generate(MIXED, declared, plain + grouped)
+    check_hit([right], cold)
+    # The negative control: what a false declaration gives.
+    assert wrong["hit"] == 96 and distance(wrong, grouped_cold) > CLOSE
+    with pytest.raises(subprocess.CalledProcessError):
+        generate(MIXED, ours(server, {"phase": "legacy"}, DRIVEN), grouped)
+    output = capfd.readouterr()
+    assert "legacy.layer_order is 'groups'" in output.out + output.err
