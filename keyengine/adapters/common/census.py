@@ -93,6 +93,10 @@ class Census:
     def names(self, kind: Kind, role: Role | None = None) -> list[str]:
         return [name for name, group in self._groups[kind].items() if role in (None, group.role)]
 
+    def allowed(self, kind: Kind) -> frozenset[str]:
+        """The names that need no look from the shared code: keyed, harmless or checked."""
+        return self._allowed[kind]
+
     def unlisted(self, kind: Kind, names: Iterable[str]) -> list[str]:
         return sorted(set(names) - self._groups[kind].keys())
 

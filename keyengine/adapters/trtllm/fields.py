@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from keyengine.adapters.common.census import Census, Kind, Role
+from keyengine.adapters.common.census import Census, Kind
 from keyengine.errors import IdentityError
 
 # Each changes the KV even when it is empty, and the request holds no stable name for it.
@@ -38,16 +38,8 @@ def _unkeyed(name: str) -> IdentityError:
     return IdentityError(f"the request has {name}, which no key covers; leave it out")
 
 
-@functools.cache
 def _sound() -> frozenset[str]:
-    """The fields that need no look here: keyed, harmless, or checked by name."""
-    census = Census.of("trtllm")
-    groups = {name: census.group(Kind.REQUEST, name) for name in census.names(Kind.REQUEST)}
-    return frozenset(
-        name
-        for name, group in groups.items()
-        if group and (group.role is not Role.REFUSED or group.checked)
-    )
+    return Census.of("trtllm").allowed(Kind.REQUEST)
 
 
 @functools.cache

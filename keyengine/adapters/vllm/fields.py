@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from keyengine.adapters.common.census import Census, Kind, Role
+from keyengine.adapters.common.census import Census, Kind
 from keyengine.adapters.vllm.interface import VLLMRequest
 from keyengine.adapters.vllm.settings import default_of
 from keyengine.errors import IdentityError
@@ -116,13 +116,7 @@ def _is_of_vllm(cls: type) -> bool:
 
 @functools.cache
 def _usual_names() -> frozenset[str]:
-    census = Census.of("vllm")
-    groups = {name: census.group(Kind.REQUEST, name) for name in census.names(Kind.REQUEST)}
-    return frozenset(
-        name
-        for name, group in groups.items()
-        if group and (group.role is not Role.REFUSED or group.checked)
-    )
+    return Census.of("vllm").allowed(Kind.REQUEST)
 
 
 @functools.cache
