@@ -53,8 +53,7 @@ def departures(model: Any, ignored: Collection[str]) -> dict[str, str]:
     actual = _Describer(ignored, weights.digest).structure(model)
     is_quantized = getattr(model, "hf_quantizer", None) is not None
     found: dict[str, dict[str, Any]] = defaultdict(dict)
-    # The config's type stands for the architecture only if the model's class is made for it.
-    if type(model.config) is not model.config_class:
+    if not _is_made_for_its_config(model):
         found[_CLASS][""] = actual[""][_CLASS]
     for path in actual.keys() | expected.keys():
         has, should = actual.get(path, {}), expected.get(path, {})
@@ -67,6 +66,14 @@ def departures(model: Any, ignored: Collection[str]) -> dict[str, str]:
             if has.get(name) != should.get(name):
                 found[name][path] = has.get(name)
     return {PREFIX + name: _digest(places) for name, places in sorted(found.items())}
+
+
+def _is_made_for_its_config(model: Any) -> bool:
+    """Only then does the config's type stand for the architecture."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    usual_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model.config.model_type)
+    return type(model.config) is model.config_class or type(model).__name__ == usual_class
 
 
 def _built_anew(model: Any) -> Any:
@@ -175,4 +182,10 @@ class _Describer:
             return name_of(value.__func__)
         if hasattr(value, "__qualname__"):
             return name_of(value)
-        return [name_of(value), plain(getattr(value, "__dict__", None))]
+        # A cached property is there or not, by whether the model has run.
+        fields = {
+            name: field
+            for name, field in getattr(value, "__dict__", {}).items()
+            if not isinstance(getattr(type(value), name, None), functools.cached_property)
+        }
+        return [name_of(value), plain(fields)]

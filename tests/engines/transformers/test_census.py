@@ -36,8 +36,8 @@ OF_OTHER_LIBRARIES = {
         "TRANSFORMERS_OFFLINE",
     ),
 }
-# Only some of the supported releases have these.
-OF_SOME_RELEASES = {
+# The newest supported release, which the tests install, no longer has these.
+OF_EARLIER_RELEASES = {
     *("acoustic_tokenizer_chunk_size", "cache_params", "encoder_past_key_values"),
     *("past_key_values", "vision_feature_layers"),
 }
@@ -65,7 +65,8 @@ def test_the_census_lists_every_name(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_census_lists_no_name_that_transformers_lacks(kind):
     assert (
-        set(CENSUS.names(kind)) - installed(kind) - OF_OTHER_LIBRARIES - OF_SOME_RELEASES == set()
+        set(CENSUS.names(kind)) - installed(kind) - OF_OTHER_LIBRARIES - OF_EARLIER_RELEASES
+        == set()
     )
 
 

@@ -128,3 +128,11 @@ def test_an_unloaded_lora_shares_with_the_plain_model(model, store):
     checked(cache_of(model, store), model, PROMPT)
     unloaded = adapted().unload()
     assert checked(cache_of(unloaded, store), unloaded, PROMPT) == 24
+
+
+@pytest.mark.parametrize("is_widened", [False, True])
+def test_a_16_bit_lora_has_its_folders_digest_unless_peft_widens_it(tmp_path, is_widened):
+    adapted().to(torch.bfloat16).save_pretrained(tmp_path)
+    base = tiny_llm().to(torch.bfloat16)
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path, autocast_adapter_dtype=is_widened)
+    assert (to_request(PROMPT, loaded).lora.digest != adapter_digest(tmp_path)) == is_widened

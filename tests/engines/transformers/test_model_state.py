@@ -10,7 +10,6 @@ from unittest import mock
 
 import accelerate
 import compressed_tensors
-import kernels
 import pytest
 import torch
 import transformers
@@ -334,6 +333,8 @@ class Silu(torch.nn.Module):
 
 
 def test_a_kernel_from_the_hub_shares_and_a_local_one_runs_cold(model, store, tmp_path):
+    import kernels  # earlier releases of transformers do not bring it
+
     cache = cache_of(model, store)
     checked(cache, model, PROMPT)
     build = tmp_path / "kernel" / "build" / "torch-cpu"

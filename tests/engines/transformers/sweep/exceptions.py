@@ -69,9 +69,11 @@ CHANGES = {
     "hunyuan_v1_dense": _HEAD,
     "hunyuan_v1_moe": _HEAD,
     "hunyuan_vl": _within("text_config", _HEAD | _MROPE),
-    "inkling_mm_model": {"vision_config.n_layers": 8},  # fewer would need SciPy
+    "inkling_mm_model": {"vision_config.n_layers": 4, "vision_config.patch_size": 2},
     "kolibri1_1": {"index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "mamba2": {"num_heads": 8, "n_groups": 1},
+    "mimo_v2_flash": {"head_dim": 24, "num_key_value_heads": 2},
     "ministral": _HEAD,
     "musicgen_decoder": _ONE_CODEBOOK,
     "musicgen_melody_decoder": _ONE_CODEBOOK,
@@ -82,6 +84,9 @@ CHANGES = {
     "qwen4_exp": _within("text_config", _INDEXER),
     "qwen4_exp_text": _INDEXER,
     "reformer": {"is_decoder": True, "axial_pos_embds_dim": [16, 48]},
+    "rwkv": {"attention_hidden_size": 64},
     "step3p7": {"text_config.sliding_window": 16},
     "xmod": {"default_language": "en_XX"},
+    "zamba": {"attention_hidden_size": 128, "attention_head_dim": 32},
+    "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32, "mamba_headdim": 16},
 }

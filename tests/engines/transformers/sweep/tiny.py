@@ -64,7 +64,8 @@ def tiny_config(kind, model_class, recipe, variant):
     config_class = transformers.CONFIG_MAPPING[kind]
     config = config_class(**copy.deepcopy(ARGUMENTS.get(kind, {})))
     # The causal-LM class of a multimodal type may take only the language model's section.
-    if type(text := config.get_text_config(decoder=True)) is model_class.config_class:
+    text = config.get_text_config(decoder=True)
+    if type(text) is model_class.config_class is not config_class:
         config = text
     fields = _shrunk(config.to_dict(), RECIPES[recipe], {})
     for path, value in CHANGES.get(config.model_type, {}).items():
