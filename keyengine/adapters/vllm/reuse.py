@@ -28,16 +28,18 @@ def _obstacles(vllm_config: Any, kv_cache_config: Any) -> Iterator[str]:
         yield f"its attention is of type {attention!r}"
     if getattr(model, "pooler_config", None) and not model.is_prefix_caching_supported:
         yield "its pooler needs the hidden state of every token"
-    if _attends_both_ways(model.hf_config) or _attends_both_ways(model.hf_text_config):
+    hf_config = getattr(model, "hf_config", None)
+    if _attends_both_ways(hf_config) or _attends_both_ways(model.hf_text_config):
         yield "its config makes a prompt attend both ways"
     if any(getattr(spec, "non_causal", False) for spec in layer_specs(kv_cache_config)):
         yield "some of its layers attend both ways"
-    if getattr(model.hf_config, "rswa_window", None):
+    if getattr(hf_config, "rswa_window", None):
         yield "its mask depends on where the prompt ends"
     scheduler = getattr(getattr(vllm_config, "scheduler_config", None), "scheduler_cls", None)
     if "PrefixLM" in str(scheduler):
         yield "it is served as a prefix LM"
-    if not vllm_config.cache_config.enable_prefix_caching and _hook_turns_caching_off(model):
+    is_cache_on = getattr(vllm_config.cache_config, "enable_prefix_caching", True)
+    if not is_cache_on and _hook_turns_caching_off(model):
         yield "vLLM turns its own prefix cache off for it"
 
 

@@ -18,10 +18,11 @@ def rope_entries(model: Any) -> dict[str, Any]:
     if rope.get("rope_type") == "longrope":
         threshold = rope.get(_THRESHOLD) or getattr(text, _THRESHOLD, 0)
         return {"rope": rope | {"uses_long_factors": _longest_prompt(model) > threshold}}
-    if hasattr(model.hf_config, "to_dict") and rope_types(model.hf_config) & _LONGROPE:
+    whole = getattr(model, "hf_config", None)
+    if hasattr(whole, "to_dict") and rope_types(whole) & _LONGROPE:
         # It is in a section that vLLM does not take for the text config, or in one kind of layer.
         longest = _longest_prompt(model)
-        thresholds = sorted(set(_thresholds(as_mapping(model.hf_config))))
+        thresholds = sorted(set(_thresholds(as_mapping(whole))))
         choices = [longest > threshold for threshold in thresholds]
         return {"rope": rope, "inner_long_factors": choices or longest}
     return {"rope": rope}

@@ -20,9 +20,8 @@ class Screen:
     def __init__(self, vllm_config: Any, config: Config) -> None:
         model = vllm_config.model_config
         self._waived: Collection[str] = frozenset(config.waive)
-        placeholders = (
-            placeholder_ids(model.hf_config) if hasattr(model.hf_config, "to_dict") else []
-        )
+        hf_config = getattr(model, "hf_config", None)
+        placeholders = placeholder_ids(hf_config) if hasattr(hf_config, "to_dict") else []
         self._needles = {token: pack([token]) for token in placeholders}
         is_guarded = bool(placeholders or config.placeholder_token_ids)
         self._hides_media = model.multimodal_config is not None and not is_guarded

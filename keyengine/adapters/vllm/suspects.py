@@ -19,7 +19,7 @@ class SuspectBlocks:
 
     def __init__(self, vllm_config: Any) -> None:
         cache = vllm_config.cache_config
-        self._is_cache_on = cache.enable_prefix_caching
+        self._is_cache_on = getattr(cache, "enable_prefix_caching", True)
         self._block_tokens: int = getattr(cache, "block_size", None) or 1
         for split in ("decode_context_parallel_size", "prefill_context_parallel_size"):
             self._block_tokens *= getattr(vllm_config.parallel_config, split, 1)

@@ -41,6 +41,8 @@ FROM_NIXL = {
     "tp_size": 1,
 }
 
+init_none_hash(sha256)  # once, since before 0.32 each call draws a new seed
+
 
 def adapter_for(config=None, **settings):
     options = {"kv_transfer_config.kv_connector_extra_config": {"keyengine.config": settings}}
@@ -48,7 +50,6 @@ def adapter_for(config=None, **settings):
 
 
 def request(tokens=TOKENS, *, media=(), sampling=None, pooling=None, **extra_args):
-    init_none_hash(sha256)
     if pooling is None and sampling is None:
         sampling = SamplingParams(extra_args=extra_args or None)
     return VLLMRequest(

@@ -4,8 +4,10 @@ import dataclasses
 import logging
 import os
 import pickle
+from types import SimpleNamespace
 
 import pytest
+import torch
 from vllm import envs
 from vllm.config import CacheConfig, LoRAConfig
 from vllm.engine.arg_utils import EngineArgs
@@ -25,7 +27,7 @@ from engines.vllm.configs import (
 from engines.vllm.declared import CENSUS
 from keyengine import ConfigError, KeyEngine, Request
 from keyengine.adapters.common.census import Kind, Role
-from keyengine.adapters.vllm import to_config
+from keyengine.adapters.vllm import VLLMAdapter, to_config
 from keyengine.explain import explain
 
 QUANTIZED = {"model_config.quantization": "fp8", "cache_config.cache_dtype": "fp8"}
@@ -127,6 +129,7 @@ def test_replicas_that_differ_in_ports_logs_sizes_and_limits_share(monkeypatch, 
             return EngineArgs(VLM, dtype="bfloat16", **arguments).create_engine_config()
 
     first = ids_of(replica(max_model_len=2048))
+    assert first[0] == ids_of(built_once(VLM))[0]  # whose names are pinned
     variables = {
         "VLLM_PORT": "23456",
         "VLLM_LOGGING_LEVEL": "DEBUG",
@@ -300,3 +303,25 @@ def test_the_cache_s_own_entries_go_beside_the_engine_s():
     assert both.layout == {**own.layout, "order": False}
     with pytest.raises(ConfigError, match="sets layout.order"):
         to_config(built_once(LLM), {"layout": {"order": True}}, layout={"order": False})
+
+
+def test_a_stand_in_needs_no_more_than_the_first_release_read(tmp_path):
+    unset = ("multimodal_config", "hf_overrides", "quantization", "hf_config_path", "code_revision")
+    model = SimpleNamespace(
+        model=str(tmp_path),
+        dtype=torch.bfloat16,
+        hf_text_config=SimpleNamespace(),
+        convert_type="none",
+        disable_sliding_window=False,
+        **dict.fromkeys(unset),
+    )
+    stand_in = SimpleNamespace(
+        model_config=model,
+        cache_config=SimpleNamespace(cache_dtype="auto"),
+        parallel_config=SimpleNamespace(world_size=1, pipeline_parallel_size=1),
+        load_config=SimpleNamespace(load_format="auto"),
+        device_config=SimpleNamespace(device_type="cuda"),
+        **dict.fromkeys(("speculative_config", "lora_config", "kv_transfer_config")),
+    )
+    config = VLLMAdapter(stand_in).engine.config
+    assert (config.namespace, config.layout) == ({}, {"device": "cuda"})
