@@ -1,5 +1,6 @@
 """Turns the configuration of an SGLang scheduler into a keyengine config."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,11 @@ from keyengine.config import Config, ConfigSource
 
 _KERNELS_THAT_QUANTIZE = (
     *("fp4_gemm_runner_backend", "fp8_gemm_runner_backend", "moe_a2a_backend"),
-    *("moe_runner_backend", "SGLANG_USE_AITER"),
+    *("moe_runner_backend", "AITER_FORCE_A8W4", "SGLANG_USE_AITER"),
 )
 _DENSE_UP_TO = "SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD"
+
+_logger = logging.getLogger("keyengine")
 
 
 def to_config(
@@ -65,7 +68,15 @@ def to_config(
     )
     builder.add_to_layout(engine="sglang", host=runtime_context.get_memory().hicache_mem_layout)
     _review(builder, model_config)
-    return builder.build()
+    config = builder.build()
+    if config.model != model_config.model_path and getattr(model_config, "is_multimodal", False):
+        _logger.warning(
+            "SGLang hashes the model's path into the identity of media, so a server that loads %s "
+            "from another path shares only the pages before a prompt's first image; give all "
+            "servers the same --model-path",
+            config.model,
+        )
+    return config
 
 
 def _checkpoint(model_config: Any) -> Checkpoint:

@@ -168,3 +168,7 @@ class Server:
             return is_done()
 
         wait_until(step, what)
+
+
+def stored(tmp_path):
+    return sorted(path.name for path in (tmp_path / "kv").rglob("*") if path.is_file())

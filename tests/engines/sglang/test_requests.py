@@ -3,10 +3,12 @@
 import hashlib
 from array import array
 
+import msgspec
 import pytest
 import torch
 from sglang.srt.managers.embed_types import PositionalEmbeds
-from sglang.srt.managers.req_types import Modality
+from sglang.srt.managers.req_types import Modality, MultimodalInputFormat
+from sglang.srt.sampling.sampling_params import SamplingParams
 
 from engines.sglang.builders import IMAGE, VIDEO, engine_request, item, make_req
 from keyengine import KeyEngineError, LoRA, Media, Request
@@ -118,3 +120,49 @@ def test_what_cannot_be_represented_is_refused(build, reason):
     with pytest.raises(KeyEngineError) as refusal:
         to_request(build(), adapters={})
     assert refusal.value.reason == reason
+
+
+def _setting(path, value):
+    req = make_req(PROMPT, item(A, (10, 18)))
+    record, _, name = path.rpartition(".")
+    setattr(getattr(req, record) if record else req, name, value)
+    return req
+
+
+@pytest.mark.parametrize("path", ["position_shift", "multimodal_inputs.position_shift"])
+def test_a_field_that_the_census_lacks_is_refused_if_it_is_set_and_not_waived(path):
+    usual = to_request(make_req(PROMPT, item(A, (10, 18))))
+    for value in (3, 0, torch.ones(2)):
+        with pytest.raises(KeyEngineError, match=path) as refusal:
+            to_request(_setting(path, value))
+        assert refusal.value.reason == "unlisted_field"
+    assert to_request(_setting(path, 3), waive=[path]) == usual
+    assert [to_request(_setting(path, unset)) for unset in (None, False, [])] == [usual] * 3
+
+
+def test_a_sampling_parameter_that_the_census_lacks_is_refused():
+    later = msgspec.defstruct("Later", [("steering", object, None)], bases=(SamplingParams,))
+    req = make_req(range(8))
+    req.sampling_params = later(temperature=0.5, sampling_seed=7)
+    assert to_request(req) == Request(range(8))
+    req.sampling_params = later(steering=[1.0])
+    with pytest.raises(KeyEngineError, match="sampling_params.steering"):
+        to_request(req)
+
+
+def test_a_refused_field_cannot_be_waived():
+    with pytest.raises(KeyEngineError, match="uocr_doc") as refusal:
+        to_request(_setting("uocr_doc", object()), waive=["uocr_doc"])
+    assert refusal.value.reason == "refused_field"
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("format", MultimodalInputFormat.PROCESSOR_OUTPUT), ("mrope_positions", torch.ones(3, 32))],
+)
+def test_positions_that_may_be_the_callers_are_refused(field, value):
+    req = _setting("multimodal_inputs.mrope_positions", torch.ones(3, 32))
+    assert len(to_request(req).mm) == 1
+    req.multimodal_inputs.mm_items[0].set(field, value)
+    with pytest.raises(KeyEngineError, match="its own mrope_positions"):
+        to_request(req)

@@ -15,51 +15,16 @@ from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.mem_cache.hicache_storage import PoolName, PoolTransfer
 from sglang.srt.mem_cache.utils import get_hash_str
-from sglang.srt.plugins.hook_registry import HookRegistry
 
 from engines.sglang.builders import IMAGE, item, make_req
-from engines.sglang.server import PAGE, Server, replace_cuda
+from engines.sglang.server import PAGE, Server, stored
 from keyengine import ConfigError, Media, Request
-from keyengine.adapters.common.lora_watch import LoRAWatch
-from keyengine.adapters.sglang import plugin, register
 from support import write_config
 
 TEXT = list(range(1, 44))
 PICTURED = [*range(1, 19), *[IMAGE] * 12, *range(30, 43)]
 A, B = (hashlib.sha256(name).digest() for name in (b"a", b"b"))
 STOCK = {"radix_cache_backend": None}
-
-
-@pytest.fixture(scope="session")
-def model_folder(tmp_path_factory):
-    register()
-    HookRegistry.apply_hooks()
-    return tmp_path_factory.mktemp("model")
-
-
-@pytest.fixture
-def start(model_folder, tmp_path, monkeypatch):
-    """Starts a server on the test's storage, after stopping the one before."""
-    replace_cuda(monkeypatch)
-    monkeypatch.setenv(
-        "KEYENGINE_CONFIG", str(write_config(tmp_path / "ke.toml", {"revision": "1"}))
-    )
-    running = []
-
-    def start(**options):
-        while running:
-            running.pop().stop()
-        monkeypatch.setattr(plugin, "_loras", LoRAWatch())
-        running.append(Server(model_folder, tmp_path / "kv", **options))
-        return running[0]
-
-    yield start
-    for server in running:
-        server.stop()
-
-
-def stored(tmp_path):
-    return sorted(path.name for path in (tmp_path / "kv").rglob("*") if path.is_file())
 
 
 @pytest.mark.parametrize("core", ["python", "rust"])
@@ -207,6 +172,20 @@ def test_a_bypassed_request_neither_reads_nor_writes(start, tmp_path):
     assert server.serve(make_req(TEXT, token_type_ids=[1] * len(TEXT)), "typed") == 0
     assert stored(tmp_path) == before
     assert server.serve(make_req(TEXT)) == 16
+
+
+def test_the_kv_of_a_request_with_an_unlisted_field_reaches_no_other(start, tmp_path):
+    def shifted():
+        req = make_req(TEXT)
+        req.position_shift = 3
+        return req
+
+    server = start()
+    assert [server.serve(shifted(), "shifted"), server.serve(make_req(TEXT))] == [0, 0]
+    assert server.cache.bypasses == {"unlisted_field": 1}
+    assert start().serve(shifted(), "shifted") == 0
+    write_config(tmp_path / "ke.toml", {"revision": "1", "waive": ["position_shift"]})
+    assert start().serve(shifted()) == 40
 
 
 def update_weights(server, version, flush=True):
