@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -246,6 +247,23 @@ def test_a_variable_counts_from_the_environment_and_from_env_overrides(name, mon
     assert carried(plain) != carried(engine_for()) == carried(overridden)
 
 
+def test_a_benchmark_that_accepts_wrong_guesses_is_refused():
+    name = "TLLM_SPEC_DECODE_FORCE_NUM_ACCEPTED_TOKENS"
+    assert engine_for(EAGLE | {"env_overrides": {name: "0"}}).config == engine_for(EAGLE).config
+    with pytest.raises(ConfigError, match=name):
+        engine_for(EAGLE | {"env_overrides": {name: "2"}})
+
+
+def test_a_gpu_that_keeps_fp8_for_nvfp4_shares_only_its_other_formats(monkeypatch):
+    def tokens(capability, kv_format):
+        cuda = SimpleNamespace(is_available=lambda: True, get_device_capability=lambda: capability)
+        monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
+        return carried(engine_for({"kv_cache_config.dtype": kv_format}))
+
+    assert tokens((10, 0), "nvfp4") == tokens((10, 3), "nvfp4") != tokens((10, 7), "nvfp4")
+    assert tokens((10, 0), "fp8") == tokens((10, 7), "fp8")
+
+
 def test_every_refused_argument_is_refused_even_if_waived():
     refused = CENSUS.names(Kind.SETTING, Role.REFUSED)
     assert "context_parallel_size" in refused
@@ -265,7 +283,10 @@ def test_every_refused_argument_is_refused_even_if_waived():
         ({"model_type": "paligemma"}, {}),
         ({"text_config": {"use_bidirectional_attention": "all"}}, {}),
         ({}, {"model_kwargs": {"is_causal": False}}),
+        ({"attn_config": {"prefix_lm": True}}, {}),
         ({"mamba_num_heads": 8}, {}),
+        ({"layer_types": ["hybrid_sliding", "hybrid"]}, {}),
+        ({"block_types": ["recurrent", "attention"]}, {}),
         ({"text_config": {"layer_types": ["linear_attention", "full_attention"]}}, {}),
         ({}, {"attn_backend": "FLASHINFER_STAR_ATTENTION"}),
         ({}, {"sparse_attention_config.algorithm": "rocket"}),
@@ -284,6 +305,7 @@ def test_a_model_whose_prefix_is_not_reusable_is_refused(hf_config, changes):
         {"architectures": ["Qwen2VLForConditionalGeneration"]},
         {"text_config": {"use_bidirectional_attention": "vision"}},
         {"vision_config": {"is_causal": False}},
+        {"attn_config": {"prefix_lm": False}},
     ],
 )
 def test_a_causal_model_is_let_in(hf_config):

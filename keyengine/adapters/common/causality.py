@@ -26,7 +26,8 @@ def _two_way_signs(section: Mapping[str, Any]) -> Iterator[str]:
     # Attention within one image is sound, since each of its chunks is keyed by all of it.
     if section.get("use_bidirectional_attention") not in (None, False, "vision"):
         yield "use_bidirectional_attention is set"
-    if section.get("prefix_lm"):
+    attention = section.get("attn_config")  # where MPT has it
+    if section.get("prefix_lm") or (isinstance(attention, Mapping) and attention.get("prefix_lm")):
         yield "prefix_lm is set"
     for name in ("is_causal", "causal"):
         if section.get(name) is False:

@@ -13,7 +13,8 @@ _GENERATES = re.compile(
     r"|(GPT2|QWen)LMHeadModel|LlavaLlamaModel"
 )
 _STATE_SETTING = re.compile(r"(mamba|ssm|linear_conv|linear_attn)_\w+|conv_L_cache|conv_kernel")
-_STATE_LAYER = re.compile(r"linear|mamba|conv|recurrent")
+_STATE_LAYER = re.compile(r"linear|mamba|conv|recurrent|hybrid")
+_LAYER_LISTS = ("layer_types", "layers_block_type", "block_types")
 # The others drop or skip tokens by what the rest of the prompt holds, or by its length.
 _CAUSAL_SPARSITY = ("dsa", "deepseek_v4", "minimax_m3")
 
@@ -46,7 +47,7 @@ def _overridden(fields: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict
 
 
 def _keeps_a_state(section: Mapping[str, Any]) -> bool:
-    if layers := section.get("layer_types") or section.get("layers_block_type"):
+    if layers := next(filter(None, map(section.get, _LAYER_LISTS)), None):
         return any(_STATE_LAYER.search(str(layer)) for layer in layers)
     return any(value and _STATE_SETTING.fullmatch(str(name)) for name, value in section.items())
 

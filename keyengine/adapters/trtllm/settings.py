@@ -5,6 +5,7 @@ whatever changes a chunk's bytes goes into the namespace too.
 """
 
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,8 @@ _ALL_LORA_MODULES = frozenset(
         *("mlp_gate_up", "moe_h_to_4h", "moe_4h_to_h", "moe_gate", "moe_router"),
     )
 )
+# On such a GPU the engine may keep fp8 where NVFP4 was asked for, and its arguments do not show it.
+_GPU_WITHOUT_NVFP4_KV = (10, 7)
 
 
 def to_config(llm_args: Any, hf_config: Any, settings: "ConfigSource | None" = None) -> Config:
@@ -84,7 +87,10 @@ def _add_kv_format(builder: NamespaceBuilder, llm_args: Any, hf_config: Any) -> 
     kv_format = _kv_format(llm_args.kv_cache_config, getattr(llm_args, "quant_config", None))
     dtype = hf.dtype_of(hf_config) if llm_args.dtype == "auto" else str(llm_args.dtype)
     kv_dtype = {"auto": dtype, "nvfp4": "uint8"}.get(kv_format, kv_format)
-    builder.add_to_namespace(quantized_kv=kv_format != "auto" and [kv_format, dtype])
+    builder.add_to_namespace(
+        quantized_kv=kv_format != "auto" and [kv_format, dtype],
+        nvfp4_fallback=kv_format == "nvfp4" and _gpu_capability() == _GPU_WITHOUT_NVFP4_KV,
+    )
     try:
         builder.require(kv_dtype=canonical_dtype(kv_dtype))
     except ConfigError:
@@ -97,6 +103,14 @@ def _kv_format(kv_cache_config: Any, quantization: Any) -> str:
     if stated == "auto" and algorithm is not None:
         return str(getattr(algorithm, "value", algorithm)).lower()
     return stated
+
+
+def _gpu_capability() -> tuple[int, ...] | None:
+    """A connector runs in the engine's worker, which has loaded torch and chosen its GPU."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_available():
+        return None
+    return tuple(torch.cuda.get_device_capability())
 
 
 def _has_rope_by_length(llm_args: Any, hf_config: Any) -> bool:
