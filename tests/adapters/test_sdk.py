@@ -63,6 +63,17 @@ def test_a_model_that_attends_both_ways_or_hides_its_placeholder_is_refused():
         engine_for(gemma | {"vision_config": {"patch_size": 14}}, STATED)
 
 
+def test_a_rope_that_follows_a_length_asks_for_that_length(caplog):
+    def model(rope_type):
+        return {"dtype": "bfloat16", "rope_scaling": {"rope_type": rope_type, "factor": 4}}
+
+    engine_for(model("yarn"), STATED)
+    engine_for(model("longrope"), STATED | {"namespace": {"context_length": 4096}})
+    assert not caplog.records
+    engine_for(model("longrope"), STATED)
+    assert "set context_length under [namespace]" in caplog.text
+
+
 def test_carrier_tokens_differ_from_the_chunk_where_the_identity_does():
     first, same, other = (
         sdk.address(ENGINE, Request(TOKENS, [Media(name, 10, 10)])).tokens for name in "aab"

@@ -1,5 +1,6 @@
 """From a model's Hugging Face config to a keyengine config."""
 
+import logging
 from typing import Any
 
 from keyengine._util.dtypes import canonical_dtype
@@ -13,6 +14,8 @@ from keyengine.adapters.sdk.checkpoint import Edits, checkpoint_of, edits
 from keyengine.config import Config, ConfigSource, read_settings
 
 _DTYPE_FIELDS = ("dtype", "torch_dtype")
+
+_logger = logging.getLogger("keyengine")
 
 
 def to_config(hf_config: Any, settings: "ConfigSource | None" = None) -> Config:
@@ -29,12 +32,26 @@ def to_config(hf_config: Any, settings: "ConfigSource | None" = None) -> Config:
     )
     builder.add_to_namespace(**hf.namespace_of(hf_config))
     untouched = builder.build()
+    _warn_of_rope_by_length(hf_config, untouched)
     changed = edits(hf_config, untouched.model, untouched.revision)
     for path, value in _not_yet_keyed(changed, untouched).items():
         _add_edit(builder, path, value)
     if any(path[-1] in _DTYPE_FIELDS for path in changed):
         builder.add_to_namespace(dtype=_unless_the_kvs(hf.dtype_of(hf_config), untouched))
     return builder.build()
+
+
+def _warn_of_rope_by_length(hf_config: Any, config: Config) -> None:
+    """Only the caller knows which length the engine goes by."""
+    kinds = hf.rope_types(hf_config) & hf.LENGTH_DEPENDENT_ROPES
+    if kinds and "context_length" not in config.namespace:
+        _logger.warning(
+            "the frequencies of this model's %s RoPE follow a length that its config does not "
+            "hold. If the engine fixes them by the longest sequence that it allows, set "
+            "context_length under [namespace] to that. If it goes by each prompt's length, as "
+            "transformers does, cache no sequence beyond the model's original length",
+            min(kinds),
+        )
 
 
 def _not_yet_keyed(changed: Edits, config: Config) -> Edits:
