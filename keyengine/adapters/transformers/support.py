@@ -86,7 +86,9 @@ def check_call(
     # A checkpoint may add entries of its own to the model's defaults. generate reads none of them.
     fields = vars(transformers.GenerationConfig())
     defaults = {name: getattr(model.generation_config, name, None) for name in fields}
-    _check_names(defaults | stated | dict(options), waived)
+    added = vars(model.generation_config).keys() - fields.keys()
+    known = {name: value for name, value in stated.items() if name not in added}
+    _check_names(defaults | known | dict(options), waived)
     marks = inputs.get("mm_token_type_ids")
     problems = {name: getattr(settings, name, None) for name in _NEEDS_A_COLD_RUN} | {
         "a search other than greedy or sampling": settings.get_generation_mode()

@@ -29,7 +29,9 @@ _LOADERS = (
 
 
 def generation_fields():
-    return set(vars(transformers.GenerationConfig()))
+    from transformers.generation.configuration_utils import METADATA_FIELDS
+
+    return {*vars(transformers.GenerationConfig()), *METADATA_FIELDS}
 
 
 def generate_arguments():

@@ -99,6 +99,16 @@ def test_an_unlisted_argument_runs_cold_unless_it_is_waived(model, store, caplog
     assert waiving.generate(PROMPT, max_new_tokens=1, mood="wild").hit_tokens == 24
 
 
+def test_the_checkpoints_own_generation_config_can_be_passed_back(model, store, tmp_path):
+    transformers.GenerationConfig(max_new_tokens=1, chat_format="chatml").save_pretrained(tmp_path)
+    model.generation_config = transformers.GenerationConfig.from_pretrained(tmp_path)
+    loaded = transformers.GenerationConfig.from_pretrained(tmp_path)
+    assert loaded.chat_format == "chatml"
+    cache = cache_of(model, store)
+    calls = [cache.generate(PROMPT, generation_config=loaded) for _ in range(2)]
+    assert [(call.hit_tokens, call.bypass) for call in calls] == [(0, None), (24, None)]
+
+
 def test_a_field_of_a_later_release_runs_cold_once_it_is_set(model, store, monkeypatch):
     build = transformers.GenerationConfig.__init__
 
