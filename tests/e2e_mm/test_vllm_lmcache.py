@@ -11,7 +11,7 @@ import pytest
 
 from engines.lmcache.fixtures import cold, folder, mp_server, path, start
 from engines.lmcache.rig import CHUNK, WrongKV, check, prompt, same, text
-from engines.vllm.builders import lora_request, write_adapter
+from engines.vllm.builders import content_id, lora_request, write_adapter
 from keyengine import Media, Request
 from keyengine.adapters.vllm.requests import read_request
 from support import wait_until
@@ -87,7 +87,7 @@ def video(on):
     frames = prompt(*(part for stamp in stamps for part in (stamp, ("frame", 16)))).tokens.tolist()
 
     def playing(name):
-        return Request(before + frames + after, mm=[Media(f"content:{name}", 35, len(frames))])
+        return Request(before + frames + after, mm=[Media(content_id(name), 35, len(frames))])
 
     hits = [on.hit(playing(name), modality="video") for name in ("2 fps", "4 fps", "2 fps")]
     assert hits == [0, 32, 192]

@@ -1,5 +1,8 @@
 """What the rig builds differently for each of vLLM's releases."""
 
+import contextlib
+from unittest import mock
+
 import torch
 from vllm.v1 import kv_cache_interface as interface
 from vllm.v1.core import single_type_kv_cache_manager as managers
@@ -35,9 +38,18 @@ def resolve_kv_layout(config):
 
 def new_scheduler(config, caches, block_size):
     hash_block_size = [block_size] if RELEASE >= (0, 20) else []
-    return config.scheduler_config.get_scheduler_cls()(
-        config, caches, StructuredOutputManager(config), block_size, *hash_block_size
-    )
+    with _media_budget_without_a_processor():
+        return config.scheduler_config.get_scheduler_cls()(
+            config, caches, StructuredOutputManager(config), block_size, *hash_block_size
+        )
+
+
+def _media_budget_without_a_processor():
+    """The transformers of vLLM 0.20 has no image processor for the model without torchvision."""
+    if RELEASE != (0, 20):
+        return contextlib.nullcontext()
+    measure = "vllm.multimodal.encoder_budget.get_mm_max_toks_per_item"
+    return mock.patch(measure, return_value={"image": 64})
 
 
 def runner_output(request_ids, sampled, transfers=None):
