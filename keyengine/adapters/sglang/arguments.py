@@ -24,6 +24,15 @@ _LOADER_TUNING = frozenset(
         *("num_threads", "verify_on_load", "presharded_path", "draft_presharded_path"),
     }
 )
+# SGLang fills these in by the GPU, or by arguments that are in no key. Each counts by its result,
+# unless that is the usual one.
+_USUAL_RESULTS: dict[str, object] = {
+    "disable_hybrid_swa_memory": False,
+    "dsv4_attn_backend": "flashmla",
+    "enable_decoder_swa_bounded_replay": True,
+    "mamba_ssm_dtype": None,
+    "prefill_kv_cache_dequant_dtype": "nvfp4",
+}
 
 
 def resolved(name: str) -> Any:
@@ -35,7 +44,7 @@ def resolved(name: str) -> Any:
 
 
 def departing_arguments() -> dict[str, object]:
-    """Those that the operator set. What SGLang picks by itself for a model is a default too."""
+    """Those that the operator set, and those in which SGLang made an unusual choice."""
     from sglang.srt.runtime_context import get_server_args
 
     arguments = get_server_args()
@@ -43,10 +52,10 @@ def departing_arguments() -> dict[str, object]:
     for field in msgspec.structs.fields(arguments):
         has_factory = field.default_factory is not msgspec.NODEFAULT
         default = field.default_factory() if has_factory else field.default
-        if getattr(arguments, field.name) == default:
+        if getattr(arguments, field.name) == default and field.name not in _USUAL_RESULTS:
             continue
         value = resolved(field.name)
-        if value == default:
+        if value in (default, _USUAL_RESULTS.get(field.name, default)):
             continue
         if field.name in _SPELLINGS:
             value = _SPELLINGS[field.name](value) if value else None

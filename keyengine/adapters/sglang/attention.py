@@ -1,4 +1,4 @@
-"""How a model attends: whether a prefix's KV can be reused, and what a kernel does to images."""
+"""How a model attends: whether a prefix's KV can be reused, and what a kernel makes of it."""
 
 from typing import Any
 
@@ -6,6 +6,18 @@ from keyengine.adapters.sglang.arguments import resolved
 from keyengine.errors import ConfigError
 
 _BOTH_WAYS, _CAUSAL = "both ways", "causal"
+_GEMMA3_IMAGE_MASKS = {"triton": _BOTH_WAYS, "intel_xpu": "both ways within the window"}
+_GEMMA4_IMAGE_MASKS = _GEMMA3_IMAGE_MASKS | {"fa4": _BOTH_WAYS}
+_WIDEST_FA3_HEAD = 256  # SGLang hands a model with wider heads over to fa4
+# Any other kernel is taken to leave that part of attention out, as most do without a word.
+_WITH_SOFT_CAP = frozenset(
+    ("aiter", "ascend", "fa3", "fa4", "flashinfer", "intel_amx", "intel_xpu", "triton", "wave")
+)
+_WITH_CHUNKS = frozenset(("fa3", "fa4", "intel_xpu"))
+_WITH_TEMPERATURE = frozenset(("triton",))
+# Nearly every kernel has these two, and so do those that are made for one model.
+_WITHOUT_WINDOW = frozenset(("flex_attention", "wave"))
+_WITHOUT_KV_SCALES = frozenset(("flex_attention", "torch_native", "wave"))
 
 
 def text_config(model_config: Any) -> Any:
@@ -46,11 +58,44 @@ def _not_causal(what: str) -> ConfigError:
 def image_attention(model_config: Any) -> str | None:
     """How an image's tokens attend to each other. None with the kernel that is usual for a model.
 
-    Gemma's images attend both ways, but SGLang builds that mask only for Triton.
+    Gemma's images attend both ways, but SGLang builds that mask only for some kernels.
     """
-    backend = resolved("prefill_attention_backend") or resolved("attention_backend")
+    kernel = _kernel("prefill")
     architectures = getattr(model_config.hf_config, "architectures", None) or ()
-    if "Gemma3ForConditionalGeneration" in architectures and backend == "triton":
-        return _BOTH_WAYS
-    mode = getattr(text_config(model_config), "use_bidirectional_attention", None)
-    return _CAUSAL if mode == "vision" and backend not in (None, "triton") else None
+    if "Gemma3ForConditionalGeneration" in architectures:
+        masks, usual = _GEMMA3_IMAGE_MASKS, _CAUSAL
+    elif getattr(text_config(model_config), "use_bidirectional_attention", None) == "vision":
+        masks, usual = _GEMMA4_IMAGE_MASKS, _BOTH_WAYS
+        if kernel == "fa3" and model_config.head_dim > _WIDEST_FA3_HEAD:
+            kernel = "fa4"
+    else:
+        return None
+    mask = usual if kernel is None else masks.get(kernel, _CAUSAL)
+    if mask != _CAUSAL and resolved("enable_mixed_chunk"):
+        return f"{mask}, except in a mixed batch"
+    return None if mask == usual else mask
+
+
+def inexact_kernel(phase: str, model_config: Any, *, may_scale_kv: bool) -> str | None:
+    """The kernel of "prefill" or "decode", if it leaves out a part of this model's attention."""
+    kernel = _kernel(phase)
+    text = text_config(model_config)
+    is_grok = "Grok1ForCausalLM" in (getattr(model_config.hf_config, "architectures", None) or ())
+    has_soft_cap = getattr(text, "attn_logit_softcapping", is_grok)
+    has_temperature = (getattr(text, "attn_temperature_len", None) or 0) > 0
+    chunk = getattr(model_config, "attention_chunk_size", None)
+    has_chunks = chunk and chunk < model_config.context_len
+    has_window = getattr(model_config, "sliding_window_size", None)
+    left_out = (
+        has_soft_cap and kernel not in _WITH_SOFT_CAP,
+        has_temperature and kernel not in _WITH_TEMPERATURE,
+        has_chunks and kernel not in _WITH_CHUNKS,
+        has_window and kernel in _WITHOUT_WINDOW,
+        may_scale_kv and kernel in _WITHOUT_KV_SCALES,
+    )
+    return kernel if any(left_out) else None
+
+
+def _kernel(phase: str) -> str | None:
+    kernel: str | None = resolved(f"{phase}_attention_backend") or resolved("attention_backend")
+    return kernel

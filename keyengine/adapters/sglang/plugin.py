@@ -32,6 +32,8 @@ _WEIGHT_UPDATES = [
         *("begin_weight_update", "end_weight_update", "plugin_weight_update"),
     )
 ]
+_WEIGHT_CHECK = f"{_UPDATER}.check_weights"
+_MEMORY_RELEASE = f"{_UPDATER}.release_memory_occupation"
 
 _logger = logging.getLogger("keyengine")
 # LoRAs that are given at launch load before the cache exists.
@@ -52,6 +54,8 @@ def register() -> None:
     HookRegistry.register(f"{_LORA_LOADER}_from_tensors", _note_tensors, HookType.BEFORE)
     for target in _WEIGHT_UPDATES:
         HookRegistry.register(target, _before_weight_update, HookType.BEFORE)
+    HookRegistry.register(_WEIGHT_CHECK, _before_weight_check, HookType.BEFORE)
+    HookRegistry.register(_MEMORY_RELEASE, _before_memory_release, HookType.BEFORE)
 
 
 def _create_cache(context: Any) -> Any:
@@ -98,7 +102,7 @@ def _check_server(context: Any) -> None:
         if found:
             raise ConfigError(f"keyengine names the pages of HiCache's storage backends; {fix}")
     # SGLang only logs a hook that it could not apply.
-    for target in (_LORA_LOADER, *_WEIGHT_UPDATES):
+    for target in (_LORA_LOADER, *_WEIGHT_UPDATES, _WEIGHT_CHECK, _MEMORY_RELEASE):
         if not hasattr(pkgutil.resolve_name(target), "__wrapped__"):
             raise ConfigError(
                 f"the hook on {target} is not in place, so new weights would go unnoticed; let "
@@ -125,3 +129,18 @@ def _note_tensors(manager: Any, lora_ref: Any, *arguments: Any, **options: Any) 
 def _before_weight_update(*arguments: Any, **options: Any) -> None:
     for namer in _namers:
         namer.before_weight_update()
+
+
+def _before_weight_check(updater: Any, recv_req: Any) -> None:
+    if recv_req.action == "reset_tensors":  # it fills the weights with random numbers
+        _before_weight_update()
+
+
+def _before_memory_release(updater: Any, recv_req: Any) -> None:
+    """Weights that are released without a backup come back as whatever the memory holds."""
+    from sglang.srt.runtime_context import get_exec
+
+    features = get_exec().features
+    releases_weights = not recv_req.tags or "weights" in recv_req.tags
+    if releases_weights and features.enable_memory_saver and not features.enable_weights_cpu_backup:
+        _before_weight_update()

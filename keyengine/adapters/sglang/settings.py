@@ -15,14 +15,22 @@ from keyengine.adapters.common.revision import (
     hub_checkpoint,
 )
 from keyengine.adapters.sglang.arguments import departing_arguments, resolved, unless_plain
-from keyengine.adapters.sglang.attention import check_config_is_causal, image_attention, text_config
+from keyengine.adapters.sglang.attention import (
+    check_config_is_causal,
+    image_attention,
+    inexact_kernel,
+    text_config,
+)
 from keyengine.adapters.sglang.environment import departing_variables
 from keyengine.config import Config, ConfigSource
+from keyengine.errors import ConfigError
 
 _KERNELS_THAT_QUANTIZE = (
     *("fp4_gemm_runner_backend", "fp8_gemm_runner_backend", "moe_a2a_backend"),
     *("moe_runner_backend", "AITER_FORCE_A8W4", "SGLANG_USE_AITER"),
 )
+# SGLang keeps all layers of these in one pool, on any GPU and with any kernel.
+_NEVER_HYBRID = ("ExaoneMoE", "ExaoneMoe", "Gemma3n", "Step3p5", "Step3p7")
 _DENSE_UP_TO = "SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD"
 
 _logger = logging.getLogger("keyengine")
@@ -38,8 +46,10 @@ def to_config(
     from sglang.srt import runtime_context
 
     check_config_is_causal(model_config)
+    _check_routes()
     model = runtime_context.get_model()
-    kv_dtype = cache_params.token_to_kv_pool_allocator.get_kvcache().dtype
+    pool = cache_params.token_to_kv_pool_allocator.get_kvcache()
+    kv_dtype = pool.dtype
     builder = NamespaceBuilder(settings)
     builder.name_weights(_checkpoint(model_config))
     # A key names one of SGLang's pages. The rank is added to its stored name.
@@ -52,6 +62,8 @@ def to_config(
     quantized_kv = _quantized_kv(model, model_config)
     # A checkpoint can ask for fp8 KV by itself, and the KV's dtype then hides the model's.
     may_hide_dtype = not quantized_kv and resolved("dtype") != "auto"
+    has_source_of_scales = bool(model_config.quantization or model.quantization_param_path)
+    may_scale_kv = has_source_of_scales and "float8" in str(kv_dtype)
     builder.add_to_namespace(
         **hf.namespace_of(model_config.hf_config),
         quantization=model_config.quantization,
@@ -64,9 +76,16 @@ def to_config(
         draft=_draft(runtime_context.get_spec(), model_config, builder.build().model),
         media=runtime_context.get_mm().mm_process_config,
         image_attention=image_attention(model_config),
+        inexact_prefill=inexact_kernel("prefill", model_config, may_scale_kv=may_scale_kv),
+        inexact_decode=inexact_kernel("decode", model_config, may_scale_kv=may_scale_kv),
         weight_version=runtime_context.get_serving().weight_version,
     )
-    builder.add_to_layout(engine="sglang", host=runtime_context.get_memory().hicache_mem_layout)
+    builder.add_to_layout(
+        engine="sglang",
+        host=runtime_context.get_memory().hicache_mem_layout,
+        # A sparse attention's fp8 rows hold scales or not, by the kernel that suits the GPU.
+        rows_with_scales=getattr(pool, "dsa_kv_cache_store_fp8", False),
+    )
     _review(builder, model_config)
     config = builder.build()
     if config.model != model_config.model_path and getattr(model_config, "is_multimodal", False):
@@ -77,6 +96,15 @@ def to_config(
             config.model,
         )
     return config
+
+
+def _check_routes() -> None:
+    if resolved("ep_dispatch_algorithm") == "fake":
+        raise ConfigError(
+            "ep_dispatch_algorithm is 'fake', which sends tokens to random experts, so the KV is "
+            "not the model's; benchmark without --radix-cache-backend keyengine",
+            reason="refused_setting",
+        )
 
 
 def _checkpoint(model_config: Any) -> Checkpoint:
@@ -137,6 +165,9 @@ def _review(builder: NamespaceBuilder, model_config: Any) -> None:
         idle.append("ROCM_QUICK_REDUCE_QUANTIZATION")  # ROCm's images set it
     if not resolved("enable_multi_layer_eagle"):
         idle.append("speculative_num_steps")
+    architectures = getattr(model_config.hf_config, "architectures", None) or ()
+    if any(name.startswith(_NEVER_HYBRID) for name in architectures):
+        idle.append("disable_hybrid_swa_memory")
     # SGLang sets it to the length up to which sparse attention takes every token anyway.
     top_k = getattr(text_config(model_config), "index_topk", None)
     if departing[Kind.ENVIRONMENT].get(_DENSE_UP_TO) == top_k:

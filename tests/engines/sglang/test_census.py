@@ -56,13 +56,20 @@ def req_attributes():
     return names.union(cached, *map(added.findall, scheduler))
 
 
+def media_attributes():
+    """Its declared fields, and those that a model adds while it pads the prompt."""
+    added = re.compile(r"^\s*(?:mm|image|multimodal)_inputs?\.(\w+) = ", re.MULTILINE)
+    declared = {field.name for field in dataclasses.fields(MultimodalInputs)}
+    return declared.union(*map(added.findall, sources("managers", "model_executor", "models")))
+
+
 def request_fields():
     return {
         *req_attributes(),
         *TokenizedGenerateReqInput.__struct_fields__,
         *TokenizedEmbeddingReqInput.__struct_fields__,
         *(f"sampling_params.{name}" for name in SamplingParams.__struct_fields__),
-        *(f"multimodal_inputs.{field.name}" for field in dataclasses.fields(MultimodalInputs)),
+        *(f"multimodal_inputs.{name}" for name in media_attributes()),
     }
 
 

@@ -10,8 +10,10 @@ import pytest
 import torch
 import transformers
 from sglang.srt import environ
+from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
+from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
 from sglang.srt.multimodal.cache.identity import build_processor_fingerprint
 from sglang.srt.server_args import ServerArgs, set_global_server_args_for_scheduler
 
@@ -53,14 +55,17 @@ def config(plain_model):
         variables=(),
         settings=(),
         arguments_class=ServerArgs,
+        pool=None,
+        chosen=(),
         **arguments,
     ):
         before = dict(os.environ)
         os.environ.update(variables)
         try:
             given = arguments_class(model_path="dummy", device="cpu", page_size=8, **arguments)
+            declare_resolution(given, "the GPU", **dict(chosen))
             set_global_server_args_for_scheduler(given)
-            pools = SimpleNamespace(get_kvcache=lambda: SimpleNamespace(dtype=pool_dtype))
+            pools = SimpleNamespace(get_kvcache=lambda: pool or SimpleNamespace(dtype=pool_dtype))
             params = SimpleNamespace(page_size=8, is_eagle=False, token_to_kv_pool_allocator=pools)
             return to_config(model, params, {"model": "org/m", "revision": "1"} | dict(settings))
         finally:
@@ -134,6 +139,7 @@ def test_explain_names_the_setting_that_parts_two_servers(config, change):
         {"random_seed": 7, "base_gpu_id": 2, "download_dir": "/elsewhere", "context_length": 99},
         {"attention_backend": "triton", "moe_runner_backend": "triton", "model_impl": "sglang"},
         {"load_format": "safetensors", "model_loader_extra_config": '{"num_threads": 2}'},
+        {"decode_attention_backend": "torch_native", "ep_dispatch_algorithm": "dynamic"},
         LORA | {"lora_target_modules": ["all"], "max_device_loras": 2},
         {"variables": {"SGLANG_LOG_MS": "1", "SGLANG_PORT": "4000", "SGLANG_CACHE_DIR": "/c"}},
         {"variables": {"SGLANG_USE_HND_KVCACHE": "false", "SGLANG_USE_FIA_NZ": "0"}},
@@ -247,6 +253,7 @@ def test_weights_from_another_process_need_a_stated_revision(name, source):
     [
         ({"forward_hooks": [{"hook_factory": "steer:make"}]}, "forward_hooks"),
         ({"dllm_algorithm": "LowConfidence"}, "dllm_algorithm"),
+        ({"ep_dispatch_algorithm": "fake"}, "ep_dispatch_algorithm"),
         ({"variables": {"SGLANG_SIMULATE_UNIFORM_EXPERTS": "1"}}, "SIMULATE_UNIFORM_EXPERTS"),
         ({"variables": {"DUMPER_SOURCE_PATCHER_CONFIG": "patch.yaml"}}, "SOURCE_PATCHER"),
     ],
@@ -329,18 +336,103 @@ def test_a_layer_that_attends_both_ways_is_refused():
 
 
 @pytest.mark.parametrize(
-    "hf_config",
+    ("hf_config", "alike"),
     [
-        transformers.Gemma3Config(architectures=["Gemma3ForConditionalGeneration"]),
-        transformers.Gemma4Config(
-            architectures=["Gemma4ForConditionalGeneration"],
-            text_config={"use_bidirectional_attention": "vision"},
+        (
+            transformers.Gemma3Config(architectures=["Gemma3ForConditionalGeneration"]),
+            [(None, "fa3", "fa4", "trtllm_mha"), ("triton",), ("intel_xpu",)],
+        ),
+        (
+            transformers.Gemma4Config(
+                architectures=["Gemma4ForConditionalGeneration"],
+                text_config={"use_bidirectional_attention": "vision"},
+            ),
+            [(None, "triton", "fa3", "fa4"), ("trtllm_mha", "aiter"), ("intel_xpu",)],
         ),
     ],
 )
-def test_gemmas_images_attend_otherwise_with_triton(name, tmp_path, hf_config):
+def test_kernels_share_where_they_mask_gemmas_images_alike(name, tmp_path, hf_config, alike):
+    gemma = {"model": load_model(tmp_path, hf_config)}
+    found = [{name(attention_backend=each, **gemma) for each in kernels} for kernels in alike]
+    assert [len(each) for each in found] == [1] * len(alike)
+    assert len(set().union(*found)) == len(alike)
+    for kernel, parts in (("triton", True), ("trtllm_mha", False)):
+        server = gemma | {"attention_backend": kernel}
+        assert (name(enable_mixed_chunk=True, **server) != name(**server)) is parts
+
+
+@pytest.mark.parametrize(
+    ("hf_config", "exact", "inexact"),
+    [
+        (transformers.Gemma2Config(architectures=["Gemma2ForCausalLM"]), "fa3", "trtllm_mha"),
+        (transformers.Llama4TextConfig(architectures=["Llama4ForCausalLM"]), "fa3", "triton"),
+        (transformers.MistralConfig(architectures=["MistralForCausalLM"]), "fa3", "flex_attention"),
+        (transformers.LlamaConfig(architectures=["Grok1ForCausalLM"]), "fa3", "torch_native"),
+        (
+            transformers.LlamaConfig(architectures=["Grok1ForCausalLM"], attn_temperature_len=1024),
+            "triton",
+            "fa3",
+        ),
+    ],
+)
+def test_a_kernel_that_leaves_out_a_part_of_attention_has_names_of_its_own(
+    name, tmp_path, hf_config, exact, inexact
+):
     model = load_model(tmp_path, hf_config)
-    triton, fa3, flashinfer = (
-        name(model=model, attention_backend=each) for each in ("triton", "fa3", "flashinfer")
+    usual = name(model=model, attention_backend=exact)
+    assert usual == name(model=model)
+    others = {
+        name(model=model, attention_backend=exact, prefill_attention_backend=inexact),
+        name(model=model, attention_backend=exact, decode_attention_backend=inexact),
+        name(model=model, chosen={"attention_backend": inexact}),
+    }
+    assert len(others - {usual}) == 3
+    assert name(attention_backend=inexact) == name()
+
+
+def test_chunks_count_only_where_a_prompt_can_outgrow_one(name, tmp_path):
+    llama4 = transformers.Llama4TextConfig(architectures=["Llama4ForCausalLM"])
+    model = load_model(tmp_path, llama4, context_length=llama4.attention_chunk_size)
+    assert name(model=model, attention_backend="triton") == name(model=model)
+
+
+def test_a_kernel_that_stores_fp8_without_its_scales_has_names_of_its_own(name, tmp_path):
+    (tmp_path / "scales.json").write_text("0.04")
+    scaled = FP8 | {"quantization_param_path": str(tmp_path / "scales.json")}
+    triton, fa3, native = (
+        name(attention_backend=each, **scaled) for each in ("triton", "fa3", "torch_native")
     )
-    assert triton != fa3 == flashinfer
+    assert triton == fa3 != native
+    assert name(attention_backend="torch_native", **FP8) == name(**FP8)
+
+
+@pytest.mark.parametrize(
+    ("argument", "usual", "unusual"),
+    [
+        ("disable_hybrid_swa_memory", False, True),
+        ("dsv4_attn_backend", "flashmla", "flashmla_mega"),
+        ("enable_decoder_swa_bounded_replay", True, False),
+        ("mamba_ssm_dtype", None, "float32"),
+        ("prefill_kv_cache_dequant_dtype", "nvfp4", "fp8_e4m3"),
+    ],
+)
+def test_a_format_counts_alike_whether_sglang_or_the_operator_chose_it(
+    name, argument, usual, unusual
+):
+    assert name(chosen={argument: usual}) == name(**{argument: usual}) == name()
+    assert name(chosen={argument: unusual}) == name(**{argument: unusual}) != name()
+
+
+def test_a_model_that_never_has_a_hybrid_pool_keeps_its_names(name, tmp_path):
+    gemma = transformers.Gemma3nTextConfig(architectures=["Gemma3nForCausalLM"])
+    model = load_model(tmp_path, gemma)
+    assert name(model=model, chosen={"disable_hybrid_swa_memory": True}) == name(model=model)
+
+
+def test_fp8_rows_with_scales_do_not_share_with_those_without(name):
+    usual = name(**FP8)
+    shape = (8, 8, torch.float8_e4m3fn, 512, 64, 1, "cpu", False)
+    raw, scaled = (
+        MLATokenToKVPool(*shape, use_dsa=True, override_kv_cache_dim=width) for width in (None, 656)
+    )
+    assert name(pool=raw, **FP8) == usual != name(pool=scaled, **FP8)

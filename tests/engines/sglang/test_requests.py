@@ -7,6 +7,7 @@ import msgspec
 import pytest
 import torch
 from sglang.srt.managers.embed_types import PositionalEmbeds
+from sglang.srt.managers.mm_utils import pad_mm_token_pairs
 from sglang.srt.managers.req_types import Modality, MultimodalInputFormat
 from sglang.srt.sampling.sampling_params import SamplingParams
 
@@ -40,6 +41,16 @@ def test_pad_values_become_placeholders_without_the_earlier_ids_too():
     req.multimodal_inputs.video_token_id = None
     with pytest.raises(KeyEngineError, match="placeholder is unknown"):
         to_request(req)
+
+
+def test_an_image_between_two_marks_is_keyed_like_any_other():
+    """Gemma 3, InternVL and MiniCPM pad in this way."""
+    tokens = [1, 7, *[IMAGE] * 8, 8, 2]
+    usual, marked = (make_req(tokens, item(bytes(32), (2, 9))) for _ in range(2))
+    marked.origin_input_ids = pad_mm_token_pairs(
+        array("q", tokens), marked.multimodal_inputs, data_token_pairs=[(7, 8)]
+    )
+    assert to_request(marked) == to_request(usual)
 
 
 def test_pixels_decide_the_keys_from_the_images_first_chunk():

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,8 +11,13 @@ from safetensors.torch import save_file
 from sglang.srt import runtime_context
 from sglang.srt.lora import lora_manager
 from sglang.srt.lora.lora_registry import LoRARef
-from sglang.srt.managers.io_struct import UpdateWeightFromDiskReqInput
+from sglang.srt.managers.io_struct import (
+    CheckWeightsReqInput,
+    ReleaseMemoryOccupationReqInput,
+    UpdateWeightFromDiskReqInput,
+)
 from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.scheduler_components import weight_updater
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.mem_cache.hicache_storage import PoolName, PoolTransfer
 from sglang.srt.mem_cache.utils import get_hash_str
@@ -232,6 +238,45 @@ def test_new_weights_without_a_version_or_a_flush_bypass(start, tmp_path, versio
     update_weights(server, "3")
     server.serve(make_req(TEXT), "newer")
     assert len(stored(tmp_path)) == len(before) + 5
+
+
+SAVER = {"enable_memory_saver": True}
+RELEASE = "release_memory_occupation"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "method", "call", "are_lost"),
+    [
+        ({}, "check_weights", CheckWeightsReqInput(action="reset_tensors"), True),
+        ({}, "check_weights", CheckWeightsReqInput(action="checksum"), False),
+        (SAVER, RELEASE, ReleaseMemoryOccupationReqInput(), True),
+        (SAVER, RELEASE, ReleaseMemoryOccupationReqInput(tags=["weights"]), True),
+        (SAVER, RELEASE, ReleaseMemoryOccupationReqInput(tags=["kv_cache"]), False),
+        (
+            SAVER | {"enable_weights_cpu_backup": True},
+            RELEASE,
+            ReleaseMemoryOccupationReqInput(),
+            False,
+        ),
+        ({}, RELEASE, ReleaseMemoryOccupationReqInput(), False),
+    ],
+)
+def test_nothing_is_stored_once_the_weights_are_lost(
+    start, tmp_path, monkeypatch, arguments, method, call, are_lost
+):
+    """SGLang's real methods, with stand-ins for the model, its memory and the other ranks."""
+    server = start(**arguments)
+    monkeypatch.setattr(weight_updater, "control_request_all_gather_object", lambda own: [own])
+    monkeypatch.setattr(weight_updater, "control_request_barrier", lambda: None)
+    monkeypatch.setattr(torch.get_device_module(), "synchronize", lambda: None)
+    updater = mock.MagicMock(scheduler=None, offload_tags=set())
+    assert getattr(SchedulerWeightUpdaterManager, method)(updater, call).success
+    server.flush()
+    server.serve(make_req(TEXT))
+    assert len(stored(tmp_path)) == (0 if are_lost else 5)
+    update_weights(server, "2")
+    server.serve(make_req(TEXT))
+    assert len(stored(tmp_path)) == (5 if are_lost else 10)
 
 
 def test_without_the_plugin_the_detector_fires_for_new_weights(start):
