@@ -7,6 +7,7 @@ from keyengine.adapters.common.lora_files import LoRAFiles
 from keyengine.adapters.common.lora_watch import LoRAWatch
 from keyengine.adapters.common.revision import cached_file
 from keyengine.adapters.vllm.interface import LoRARequest
+from keyengine.adapters.vllm.lora_embeddings import always_changes_embeddings
 from keyengine.adapters.vllm.releases import is_loaded_from_folder
 from keyengine.errors import IdentityError, RequestError, quote
 from keyengine.request.identity import LoRA
@@ -28,6 +29,12 @@ def loaded_lora(lora_request: LoRARequest, watch: LoRAWatch) -> LoRA:
 
 
 def _as_read(digest: str | None, lora_request: LoRARequest) -> str | None:
+    if digest and always_changes_embeddings(lora_request, digest, lambda: _folder(lora_request)):
+        digest += ":embeddings"
+    return _as_fused(digest, lora_request)
+
+
+def _as_fused(digest: str | None, lora_request: LoRARequest) -> str | None:
     """A request can say that the experts' weights are fused, and vLLM then reads them otherwise."""
     if digest is not None and getattr(lora_request, "is_3d_lora_weight", False):
         return f"{digest}:3d"

@@ -9,6 +9,7 @@ from keyengine.adapters.common.namespace import NamespaceBuilder
 from keyengine.adapters.common.revision import content_digest
 from keyengine.adapters.common.spelling import AS_TEXT, those_set
 from keyengine.adapters.vllm import checkpoints
+from keyengine.adapters.vllm.model_inputs import model_input_entries
 from keyengine.adapters.vllm.reuse import refuse_unless_reusable
 from keyengine.adapters.vllm.rope import rope_entries
 from keyengine.adapters.vllm.settings import Departures
@@ -114,6 +115,7 @@ def _model(vllm_config: Any) -> dict[str, Any]:
         quantization=model.quantization,
         quantization_config=getattr(model, "quantization_config", None),
         **rope_entries(model),
+        **model_input_entries(model),
         # What a function did can be told only from the whole result.
         hf_overrides=checkpoints.settings_digest(model) if callable(overrides) else overrides,
         hf_config_path=model.hf_config_path and checkpoints.settings_digest(model),

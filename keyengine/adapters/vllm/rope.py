@@ -17,18 +17,18 @@ def rope_entries(model: Any) -> dict[str, Any]:
     rope = rope_as_stated(text)
     if rope.get("rope_type") == "longrope":
         threshold = rope.get(_THRESHOLD) or getattr(text, _THRESHOLD, 0)
-        return {"rope": rope | {"uses_long_factors": _longest_prompt(model) > threshold}}
+        return {"rope": rope | {"uses_long_factors": longest_prompt(model) > threshold}}
     whole = getattr(model, "hf_config", None)
     if hasattr(whole, "to_dict") and rope_types(whole) & _LONGROPE:
         # It is in a section that vLLM does not take for the text config, or in one kind of layer.
-        longest = _longest_prompt(model)
+        longest = longest_prompt(model)
         thresholds = sorted(set(_thresholds(as_mapping(whole))))
         choices = [longest > threshold for threshold in thresholds]
         return {"rope": rope, "inner_long_factors": choices or longest}
     return {"rope": rope}
 
 
-def _longest_prompt(model: Any) -> int:
+def longest_prompt(model: Any) -> int:
     if getattr(model, "original_max_model_len", None) == -1:
         # The limit is fitted to memory only after the workers have picked.
         return int(model.get_and_verify_max_len(-1))

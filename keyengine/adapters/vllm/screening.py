@@ -25,6 +25,8 @@ class Screen:
         self._needles = {token: pack([token]) for token in placeholders}
         is_guarded = bool(placeholders or config.placeholder_token_ids)
         self._hides_media = model.multimodal_config is not None and not is_guarded
+        prunes = getattr(model.multimodal_config, "video_pruning_rate", None)
+        self._repositions_media = bool(prunes) and getattr(model, "uses_mrope", False)
 
     def check(self, source: VLLMRequest) -> None:
         """A request that this refuses may leave KV in vLLM's cache that no key describes."""
@@ -40,10 +42,13 @@ class Screen:
                 )
 
     def check_placeholders(self, request: Request, prompt_tokens: int) -> None:
-        """A decode engine may get a prompt without its media, and their KV from another connector.
+        """Refuses a prompt whose media is not where and what its key says.
 
+        A decode engine may get a prompt without its media, and their KV from another connector.
         Unlike the library's guard this accepts a span with no placeholder, since vLLM placed it.
         """
+        if request.mm and self._repositions_media:
+            raise _pruned_media()
         if not self._needles:
             return
         start = 0
@@ -57,6 +62,15 @@ class Screen:
                         reason="placeholder",
                     )
             start = max(start, end)
+
+
+def _pruned_media() -> IdentityError:
+    return IdentityError(
+        "with video pruning, vLLM corrects M-RoPE positions as it encodes each media item, so what "
+        "follows a cached item would get other positions; remove --video-pruning-rate to cache "
+        "prompts with media",
+        reason="pruned_media",
+    )
 
 
 def check_pooling(source: VLLMRequest) -> None:

@@ -10,6 +10,7 @@ from keyengine.adapters.common.census import Census, Kind, Role
 
 # Each key of these tables is a setting of its own.
 FREE_FORM = ("additional_config", "load_config.model_loader_extra_config")
+_OWN_OPTIONS = "additional_config.keyengine"
 
 
 class Departures:
@@ -41,7 +42,10 @@ class Departures:
     ) -> Iterator[tuple[str, Any]]:
         is_listed = self._census.group(Kind.SETTING, name) is not None
         if name in FREE_FORM and isinstance(value, Mapping):
-            yield from ((f"{name}.{key}", item) for key, item in value.items() if item is not None)
+            for key, item in value.items():
+                # keyengine's own options may be there, and `Options.read` checks those.
+                if item is not None and not f"{name}.{key}".startswith(_OWN_OPTIONS):
+                    yield f"{name}.{key}", item
         elif field is not None and not is_listed and _is_section(value):
             if not self._knows_section(name) and not _is_section(default_of(field)):
                 yield name, True  # a new feature is on, though perhaps with all its defaults

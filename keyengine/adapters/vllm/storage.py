@@ -15,6 +15,8 @@ from keyengine.errors import ConfigError
 
 _UNQUANTIZED = ("auto", "float16", "bfloat16")
 _PLAIN_CPU_KERNELS = ("vec", "vec16")
+# These put a block's keys before its values, where the others put each key beside its value.
+_TWO_PLANES = {"B12X", "ROCM_SEGMENTED_ATTN"}
 
 
 class Storage:
@@ -69,6 +71,10 @@ class Storage:
             block_size=device == "cpu" and self._cache.block_size,
             cpu_kernel=device == "cpu" and self._packing_cpu_kernel(),
             packed_keys=self._rocm_packs_keys(),
+            interleaved_values=self._rocm_packs_keys() and self._fuses_kv_writes(),
+            two_planes=not _TWO_PLANES.isdisjoint(self._named_backends()),
+            tiled_blocks=device != "cpu" and self._is_tiled() and self._block_sizes(),
+            device_generation=self._varies_by_device() and self._device_generation(),
             no_mla=self._is_mla_model() and not self._uses_mla(),
             sparse_kernel=self._unresolved_sparse_kernel(),
             conv_state=self._has_state() and conv_state != "SD" and conv_state,
@@ -120,9 +126,51 @@ class Storage:
         backend = self._departures.settings.get("attention_config.backend")
         return None if backend is None else str(backend.name)
 
+    def _named_backends(self) -> set[str]:
+        """The draft's layers are stored with the target's, so its back end counts too."""
+        settings = self._departures.settings
+        backends = [
+            settings.get("attention_config.backend"),
+            *settings.get("attention_config.backend_per_kind", {}).values(),
+            getattr(self._config.speculative_config, "attention_backend", None),
+        ]
+        return {backend.name for backend in backends if backend is not None}
+
+    def _is_tiled(self) -> bool:
+        """Whether a token's bytes are spread over its block, whose size then orders them."""
+        if self._varies_by_device() or self._rocm_packs_keys():
+            return True
+        if "VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT" in self._departures.variables:
+            return True
+        # The sparse indexer tiles its keys, and only on ROCm has it a choice of sizes.
+        is_size_chosen = getattr(self._cache, "user_specified_block_size", False)
+        return bool(is_size_chosen and self._is_sparse() and self._platform.is_rocm())
+
+    def _block_sizes(self) -> list[int]:
+        sizes = {spec.block_size for spec in self._specs if hasattr(spec, "num_kv_heads")}
+        return sorted(sizes or {self._cache.block_size})
+
+    def _varies_by_device(self) -> bool:
+        """Whether one name of a format stands for other bytes on another generation of GPU."""
+        if self._format.startswith("turboquant"):
+            return bool(self._platform.is_rocm())
+        model_type = getattr(getattr(self._model, "hf_config", None), "model_type", None)
+        return self._format.startswith("nvfp4") or model_type == "deepseek_v41"
+
+    def _device_generation(self) -> str | None:
+        capability = self._platform.get_device_capability()
+        if capability is None:
+            return None
+        if self._platform.is_rocm():  # an MI300 and an MI355 have one major number
+            return f"gfx{capability.major}.{capability.minor}"
+        return f"sm{capability.major}"
+
+    def _fuses_kv_writes(self) -> bool:
+        passes = getattr(getattr(self._config, "compilation_config", None), "pass_config", None)
+        return bool(getattr(passes, "fuse_qk_norm_rope_kvcache", False))
+
     def _rocm_packs_keys(self) -> bool:
-        by_kind = self._departures.settings.get("attention_config.backend_per_kind", {})
-        if "ROCM_ATTN" in (self._backend(), *(backend.name for backend in by_kind.values())):
+        if "ROCM_ATTN" in self._named_backends():
             return True
         if self._backend() or not self._platform.is_rocm() or self._uses_mla():
             return False

@@ -8,13 +8,16 @@ import pytest
 import torch
 from vllm.platforms import current_platform
 from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from engines.vllm.builders import LLM, RELEASE, build_config
-from engines.vllm.configs import DEEPSEEK, built_once, changed, ids_of, write_model
+from engines.vllm.configs import DEEPSEEK, built_once, changed, ids_of, speculating, write_model
 from keyengine import ConfigError
 from keyengine.adapters.vllm import to_config
 
 FORMAT = "cache_config.cache_dtype"
+BACKEND = "attention_config.backend"
+BLOCK_SIZE = "cache_config.block_size"
 
 
 def kv_cache_config(spec):
@@ -125,3 +128,81 @@ def test_the_precision_of_recurrent_state_counts_where_it_is_not_the_checkpoint_
     assert with_state("auto") is with_state("bfloat16") is with_state("float32", "float32") is None
     assert with_state("float32") == '{"ssm":"float32"}'
     assert with_state("bfloat16", "float32") == '{"ssm":"bfloat16"}'
+
+
+def on_gpu(config, *, rocm=False, capability=(9, 4), specs=None, **settings):
+    """As the platform answers on a GPU, which no machine here has."""
+    major, minor = capability
+    answers = {
+        "is_rocm": lambda: rocm,
+        "get_device_capability": lambda: SimpleNamespace(major=major, minor=minor),
+    }
+    config = changed(config, **{"device_config.device_type": "cuda"}, **settings)
+    with mock.patch.multiple(current_platform, **answers):
+        return ids_of(config, kv_cache_config=specs)
+
+
+def test_the_block_size_counts_on_a_gpu_only_where_a_block_is_tiled(sparse, monkeypatch):
+    def counts(config, **how):
+        small, large = (on_gpu(config, **how, **{BLOCK_SIZE: size}) for size in (16, 32))
+        return small != large
+
+    dense = built_once(LLM)
+    assert not counts(dense)
+    assert not counts(dense, **{FORMAT: "fp8"})
+    assert counts(dense, rocm=True, **{BACKEND: AttentionBackendEnum.ROCM_ATTN})
+    assert not counts(dense, rocm=True, **{BACKEND: AttentionBackendEnum.TRITON_ATTN})
+    assert counts(sparse, rocm=True)
+    assert not counts(sparse, rocm=True, **{"cache_config.user_specified_block_size": False})
+    assert not counts(sparse)
+    if RELEASE >= (0, 20):
+        assert counts(dense, **{FORMAT: "nvfp4"})
+    monkeypatch.setenv("VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT", "1")
+    assert counts(dense, rocm=True, **{BACKEND: AttentionBackendEnum.ROCM_AITER_FA})
+
+
+def test_a_tiled_block_has_the_size_that_the_workers_chose():
+    def with_spec(size, stated):
+        shape = {"num_kv_heads": 2, "head_size": 64, "dtype": torch.bfloat16}
+        chosen = kv_cache_config(specs.AttentionSpec(block_size=size, **shape))
+        settings = {BACKEND: AttentionBackendEnum.ROCM_ATTN, BLOCK_SIZE: stated}
+        return on_gpu(built_once(LLM), specs=chosen, **settings)
+
+    assert with_spec(32, stated=16) == with_spec(32, stated=32) != with_spec(16, stated=16)
+
+
+def test_the_gpu_s_generation_counts_only_where_it_picks_a_format_s_bytes(deepseek):
+    def counts(config, capabilities=((10, 0), (12, 0)), **how):
+        one, other = (on_gpu(config, capability=each, **how) for each in capabilities)
+        return one != other
+
+    dense = built_once(LLM)
+    assert not counts(dense, **{FORMAT: "fp8"})
+    assert not counts(deepseek)
+    assert counts(deepseek, **{"model_config.hf_config.model_type": "deepseek_v41"})
+    if RELEASE >= (0, 20):
+        assert counts(dense, **{FORMAT: "nvfp4"})
+        assert not counts(dense, ((10, 0), (10, 3)), **{FORMAT: "nvfp4"})
+        assert counts(dense, ((9, 4), (9, 5)), rocm=True, **{FORMAT: "turboquant_k8v4"})
+        assert not counts(dense, **{FORMAT: "turboquant_k8v4"})
+
+
+def test_a_back_end_with_its_own_order_of_bytes_is_apart_for_the_draft_too():
+    dense = built_once(LLM)
+    drafting = speculating(model=LLM, method="draft_model")
+    known = AttentionBackendEnum.__members__
+    for name in known.keys() & {"B12X", "ROCM_SEGMENTED_ATTN", "ROCM_ATTN", "TRITON_ATTN"}:
+        is_usual = name == "TRITON_ATTN"
+        assert (on_gpu(dense, **{BACKEND: known[name]}) == on_gpu(dense)) is is_usual
+        of_draft = {"speculative_config.attention_backend": known[name]}
+        assert (on_gpu(drafting, **of_draft) == on_gpu(drafting)) is is_usual
+
+
+def test_the_fused_writer_counts_only_with_rocm_s_own_kernel():
+    def counts(backend):
+        fusion = "compilation_config.pass_config.fuse_qk_norm_rope_kvcache"
+        config = changed(built_once(LLM), **{BACKEND: backend})
+        return on_gpu(config, **{fusion: True}) != on_gpu(config, **{fusion: False})
+
+    assert counts(AttentionBackendEnum.ROCM_ATTN)
+    assert not counts(AttentionBackendEnum.ROCM_AITER_FA)
