@@ -13,7 +13,8 @@ _GENERATES = re.compile(
     r"|(GPT2|QWen)LMHeadModel|LlavaLlamaModel"
 )
 _STATE_SETTING = re.compile(r"(mamba|ssm|linear_conv|linear_attn)_\w+|conv_L_cache|conv_kernel")
-_STATE_LAYER = re.compile(r"linear|mamba|conv|recurrent")
+_STATE_LAYER = re.compile(r"linear|mamba|conv|recurrent|hybrid")
+_LAYER_LISTS = ("layer_types", "layers_block_type", "block_types")
 # The others drop or skip tokens by what the rest of the prompt holds, or by its length.
 _CAUSAL_SPARSITY = ("dsa", "deepseek_v4", "minimax_m3")
 
@@ -27,7 +28,7 @@ def check_model(llm_args: Any, hf_config: Any) -> None:
             raise _refusal(f"{quote(architecture)} is not known to be a causal language model")
     if fields.get("is_encoder_decoder"):
         raise _refusal("this model's KV depends on an encoder's input")
-    if any(map(_keeps_a_state, hf._way_to_language_model(hf.as_mapping(fields)))):
+    if any(map(_keeps_a_state, hf.language_sections(fields))):
         raise _refusal("this model has layers that keep a state, which no chunk of KV holds")
     if "STAR" in str(getattr(llm_args, "attn_backend", "")).upper():
         raise _refusal("attn_backend is star attention, which cuts the prompt up by its length")
@@ -46,7 +47,7 @@ def _overridden(fields: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict
 
 
 def _keeps_a_state(section: Mapping[str, Any]) -> bool:
-    if layers := section.get("layer_types") or section.get("layers_block_type"):
+    if layers := next(filter(None, map(section.get, _LAYER_LISTS)), None):
         return any(_STATE_LAYER.search(str(layer)) for layer in layers)
     return any(value and _STATE_SETTING.fullmatch(str(name)) for name, value in section.items())
 

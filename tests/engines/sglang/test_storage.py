@@ -3,6 +3,7 @@
 import hashlib
 import json
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,56 +11,26 @@ from safetensors.torch import save_file
 from sglang.srt import runtime_context
 from sglang.srt.lora import lora_manager
 from sglang.srt.lora.lora_registry import LoRARef
-from sglang.srt.managers.io_struct import UpdateWeightFromDiskReqInput
+from sglang.srt.managers.io_struct import (
+    CheckWeightsReqInput,
+    ReleaseMemoryOccupationReqInput,
+    UpdateWeightFromDiskReqInput,
+)
 from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.scheduler_components import weight_updater
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.mem_cache.hicache_storage import PoolName, PoolTransfer
 from sglang.srt.mem_cache.utils import get_hash_str
-from sglang.srt.plugins.hook_registry import HookRegistry
 
 from engines.sglang.builders import IMAGE, item, make_req
-from engines.sglang.server import PAGE, Server, replace_cuda
+from engines.sglang.server import PAGE, Server, stored
 from keyengine import ConfigError, Media, Request
-from keyengine.adapters.common.lora_watch import LoRAWatch
-from keyengine.adapters.sglang import plugin, register
 from support import write_config
 
 TEXT = list(range(1, 44))
 PICTURED = [*range(1, 19), *[IMAGE] * 12, *range(30, 43)]
 A, B = (hashlib.sha256(name).digest() for name in (b"a", b"b"))
 STOCK = {"radix_cache_backend": None}
-
-
-@pytest.fixture(scope="session")
-def model_folder(tmp_path_factory):
-    register()
-    HookRegistry.apply_hooks()
-    return tmp_path_factory.mktemp("model")
-
-
-@pytest.fixture
-def start(model_folder, tmp_path, monkeypatch):
-    """Starts a server on the test's storage, after stopping the one before."""
-    replace_cuda(monkeypatch)
-    monkeypatch.setenv(
-        "KEYENGINE_CONFIG", str(write_config(tmp_path / "ke.toml", {"revision": "1"}))
-    )
-    running = []
-
-    def start(**options):
-        while running:
-            running.pop().stop()
-        monkeypatch.setattr(plugin, "_loras", LoRAWatch())
-        running.append(Server(model_folder, tmp_path / "kv", **options))
-        return running[0]
-
-    yield start
-    for server in running:
-        server.stop()
-
-
-def stored(tmp_path):
-    return sorted(path.name for path in (tmp_path / "kv").rglob("*") if path.is_file())
 
 
 @pytest.mark.parametrize("core", ["python", "rust"])
@@ -209,6 +180,20 @@ def test_a_bypassed_request_neither_reads_nor_writes(start, tmp_path):
     assert server.serve(make_req(TEXT)) == 16
 
 
+def test_the_kv_of_a_request_with_an_unlisted_field_reaches_no_other(start, tmp_path):
+    def shifted():
+        req = make_req(TEXT)
+        req.position_shift = 3
+        return req
+
+    server = start()
+    assert [server.serve(shifted(), "shifted"), server.serve(make_req(TEXT))] == [0, 0]
+    assert server.cache.bypasses == {"unlisted_field": 1}
+    assert start().serve(shifted(), "shifted") == 0
+    write_config(tmp_path / "ke.toml", {"revision": "1", "waive": ["position_shift"]})
+    assert start().serve(shifted()) == 40
+
+
 def update_weights(server, version, flush=True):
     """Goes through SGLang's real updater, around a model runner that has nothing to load."""
     scheduler = SimpleNamespace(wait_for_launched_forward=lambda: None, request_lists=dict)
@@ -253,6 +238,45 @@ def test_new_weights_without_a_version_or_a_flush_bypass(start, tmp_path, versio
     update_weights(server, "3")
     server.serve(make_req(TEXT), "newer")
     assert len(stored(tmp_path)) == len(before) + 5
+
+
+SAVER = {"enable_memory_saver": True}
+RELEASE = "release_memory_occupation"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "method", "call", "are_lost"),
+    [
+        ({}, "check_weights", CheckWeightsReqInput(action="reset_tensors"), True),
+        ({}, "check_weights", CheckWeightsReqInput(action="checksum"), False),
+        (SAVER, RELEASE, ReleaseMemoryOccupationReqInput(), True),
+        (SAVER, RELEASE, ReleaseMemoryOccupationReqInput(tags=["weights"]), True),
+        (SAVER, RELEASE, ReleaseMemoryOccupationReqInput(tags=["kv_cache"]), False),
+        (
+            SAVER | {"enable_weights_cpu_backup": True},
+            RELEASE,
+            ReleaseMemoryOccupationReqInput(),
+            False,
+        ),
+        ({}, RELEASE, ReleaseMemoryOccupationReqInput(), False),
+    ],
+)
+def test_nothing_is_stored_once_the_weights_are_lost(
+    start, tmp_path, monkeypatch, arguments, method, call, are_lost
+):
+    """SGLang's real methods, with stand-ins for the model, its memory and the other ranks."""
+    server = start(**arguments)
+    monkeypatch.setattr(weight_updater, "control_request_all_gather_object", lambda own: [own])
+    monkeypatch.setattr(weight_updater, "control_request_barrier", lambda: None)
+    monkeypatch.setattr(torch.get_device_module(), "synchronize", lambda: None)
+    updater = mock.MagicMock(scheduler=None, offload_tags=set())
+    assert getattr(SchedulerWeightUpdaterManager, method)(updater, call).success
+    server.flush()
+    server.serve(make_req(TEXT))
+    assert len(stored(tmp_path)) == (0 if are_lost else 5)
+    update_weights(server, "2")
+    server.serve(make_req(TEXT))
+    assert len(stored(tmp_path)) == (5 if are_lost else 10)
 
 
 def test_without_the_plugin_the_detector_fires_for_new_weights(start):

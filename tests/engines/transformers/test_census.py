@@ -36,8 +36,8 @@ OF_OTHER_LIBRARIES = {
         "TRANSFORMERS_OFFLINE",
     ),
 }
-# Only some of the supported releases have these.
-OF_SOME_RELEASES = {
+# The newest supported release, which the tests install, no longer has these.
+OF_EARLIER_RELEASES = {
     *("acoustic_tokenizer_chunk_size", "cache_params", "encoder_past_key_values"),
     *("past_key_values", "vision_feature_layers"),
 }
@@ -65,7 +65,8 @@ def test_the_census_lists_every_name(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_census_lists_no_name_that_transformers_lacks(kind):
     assert (
-        set(CENSUS.names(kind)) - installed(kind) - OF_OTHER_LIBRARIES - OF_SOME_RELEASES == set()
+        set(CENSUS.names(kind)) - installed(kind) - OF_OTHER_LIBRARIES - OF_EARLIER_RELEASES
+        == set()
     )
 
 
@@ -96,6 +97,16 @@ def test_an_unlisted_argument_runs_cold_unless_it_is_waived(model, store, caplog
     assert checked(cache_of(model, store), model, PROMPT) == 24
     assert bypass_of(cache_of(model, store), model, mood="wild") == "unknown_field"
     assert waiving.generate(PROMPT, max_new_tokens=1, mood="wild").hit_tokens == 24
+
+
+def test_the_checkpoints_own_generation_config_can_be_passed_back(model, store, tmp_path):
+    transformers.GenerationConfig(max_new_tokens=1, chat_format="chatml").save_pretrained(tmp_path)
+    model.generation_config = transformers.GenerationConfig.from_pretrained(tmp_path)
+    loaded = transformers.GenerationConfig.from_pretrained(tmp_path)
+    assert loaded.chat_format == "chatml"
+    cache = cache_of(model, store)
+    calls = [cache.generate(PROMPT, generation_config=loaded) for _ in range(2)]
+    assert [(call.hit_tokens, call.bypass) for call in calls] == [(0, None), (24, None)]
 
 
 def test_a_field_of_a_later_release_runs_cold_once_it_is_set(model, store, monkeypatch):
