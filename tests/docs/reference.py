@@ -101,6 +101,7 @@ def public_names():
     modules = [
         "keyengine",
         *(f"keyengine.adapters.{name}" for name in adapters),
+        "keyengine.adapters.vllm.scheduler",
         *(f"keyengine.{name}" for name in tools),
     ]
     lists = {module: _find(module, "__all__").node for module in modules}

@@ -31,7 +31,8 @@ def entries():
 def test_the_api_page_has_the_exported_names_and_no_others():
     drop_ins = [name for name in api.OTHER_NAMES if "placeholder_substitution" in name]
     exported = api.exported([*api.MODULES, "keyengine.adapters.lmcache"])
-    assert sorted(entries()) == sorted(exported + drop_ins)
+    needs_vllm = ["keyengine.adapters.vllm.scheduler:KeyedScheduler"]
+    assert sorted(entries()) == sorted(exported + drop_ins + needs_vllm)
 
 
 @pytest.mark.parametrize("module", api.MODULES)
