@@ -34,6 +34,11 @@ class Release(NamedTuple):
         return self >= (0, 32)
 
     @property
+    def merges_transfer_params(self) -> bool:
+        """In earlier releases the engine stops if two connectors both answer with parameters."""
+        return self >= (0, 32)
+
+    @property
     def rocm_packs_keys_by_default(self) -> bool:
         """Later releases keep ROCm's own attention kernel away from connectors."""
         return (0, 18) < self < (0, 32)

@@ -185,7 +185,9 @@ def test_prefill_and_decode_through_multi_connector(start, cold, mp_server, ours
         for hit in (0, 96):
             asked = {"do_remote_decode": True, "cached_token_stats": True}
             params, result = response_params(prefill, Request(tokens, request_configs=asked))
-            assert result.hit == params["cached_token_stats"]["num_lmcache_cached_tokens"] == hit
+            figures = params.get("cached_token_stats", {})
+            assert result.hit == hit
+            assert figures.get("num_lmcache_cached_tokens") == (hit if RELEASE >= (0, 32) else None)
             assert params["remote_request_id"] in SENT
             # A proxy passes the prefill engine's answer on. The first connector with a hit loads.
             decoded = decode.run(Request(tokens, request_configs=params), max_tokens=9)
