@@ -14,7 +14,8 @@ _servers = {}
 def _shared_server(request, tmp_path_factory, *flags):
     # pytest makes a fixture anew for each module that imports it, and a server is slow to start.
     if flags not in _servers:
-        _servers[flags] = MPServer(tmp_path_factory.mktemp("mp") / "store", CHUNK, flags=flags)
+        store = tmp_path_factory.mktemp("mp") / "store"
+        _servers[flags] = MPServer(store, CHUNK, transfer_mode="auto", flags=flags)
         request.config.add_cleanup(_servers[flags].stop)
     return _servers[flags]
 

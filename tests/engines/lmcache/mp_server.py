@@ -21,7 +21,7 @@ def _quiet_port():
 class MPServer:
     """A stock server on loopback, with a directory behind its memory."""
 
-    def __init__(self, folder, chunk_size, memory_gb=0.05, transfer_mode="auto", flags=()):
+    def __init__(self, folder, chunk_size, memory_gb=0.05, transfer_mode="engine_driven", flags=()):
         self.folder, self.port = Path(folder), _quiet_port()
         self.folder.mkdir(parents=True, exist_ok=True)
         self.options = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": self.port}

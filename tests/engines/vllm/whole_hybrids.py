@@ -35,7 +35,7 @@ each_hybrid = pytest.mark.parametrize(
 @pytest.fixture
 def server(tmp_path, objects):
     flags = ["--separate-object-groups"] * (objects == SEPARATE)
-    server = MPServer(tmp_path / "store", CHUNK, memory_gb=0.2, flags=flags)
+    server = MPServer(tmp_path / "store", CHUNK, memory_gb=0.2, transfer_mode="auto", flags=flags)
     yield server
     server.stop()
 
