@@ -6,8 +6,6 @@ This package is the `kv_connector_module_path`. LMCache and vLLM load when a nam
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from keyengine.adapters.lmcache.versions import check_lmcache
-
 if TYPE_CHECKING:
     from keyengine.adapters.lmcache.inprocess import KeyEngineConnector
     from keyengine.adapters.lmcache.multiprocess import (
@@ -36,5 +34,13 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    check_lmcache()
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    from keyengine.adapters.lmcache.trials import require
+    from keyengine.adapters.lmcache.uses import Part
+
+    # Only a constructor is told whether a newer release may be tried, and it checks the rest.
+    require()
+    try:
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    except (ImportError, AttributeError):
+        require(Part.TOKEN_DATABASE)  # the one class that is built on one of LMCache's
+        raise

@@ -8,13 +8,10 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from lmcache.inprocess.integration.vllm import vllm_v1_adapter as stock
-from lmcache.inprocess.integration.vllm.utils import lmcache_get_or_create_config
-from lmcache.inprocess.integration.vllm.vllm_service_factory import VllmServiceFactory
-from lmcache.inprocess.v1.config_base import validate_and_set_config_value
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata
 
 from keyengine.adapters.common.spelling import those_set
+from keyengine.adapters.lmcache import stock, trials
 from keyengine.adapters.lmcache.connector import PlannedConnector, waived_names
 from keyengine.adapters.lmcache.figures import in_process_figures
 from keyengine.adapters.lmcache.inprocess_loads import Loader, slots_of
@@ -29,7 +26,9 @@ from keyengine.adapters.lmcache.settings import (
 )
 from keyengine.adapters.lmcache.token_database import ChainDatabase, blank_tokens, settings_of
 from keyengine.adapters.lmcache.transfers import Policy, Transfer
+from keyengine.adapters.lmcache.uses import Part
 from keyengine.adapters.vllm import VLLMAdapter
+from keyengine.adapters.vllm.options import Options
 from keyengine.errors import ConfigError
 from keyengine.targets.lmcache_inprocess import address_of
 
@@ -46,9 +45,15 @@ class KeyEngineConnector(PlannedConnector):
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any = None) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
+        trial = trials.admit(
+            Part.TOKEN_DATABASE,
+            Part.IN_PROCESS,
+            tried=Options.read(vllm_config).try_lmcache,
+            waived=waived_names(vllm_config),
+        )
         refuse_partial_kv(vllm_config, kv_cache_config)
         config = _resolved_config(vllm_config)
-        settings = _checked_settings(vllm_config, config)
+        settings = _checked_settings(vllm_config, config, trial)
         if self._is_scheduler:
             adapter = VLLMAdapter(vllm_config, kv_cache_config=kv_cache_config, **settings)
             self._lmcache = stock.LMCacheConnectorV1Impl(vllm_config, role, self)
@@ -68,7 +73,7 @@ class KeyEngineConnector(PlannedConnector):
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
         """Layerwise transfers wait between layers, which a whole-model graph cannot hold."""
         stated = extra_config.get("use_layerwise") or extra_config.get("lmcache.use_layerwise")
-        return bool(stated or lmcache_get_or_create_config().use_layerwise)
+        return bool(stated or stock.lmcache_get_or_create_config().use_layerwise)
 
     def build_connector_meta(self, scheduler_output: Any) -> _Metadata:
         step = self._planner.step(scheduler_output)
@@ -129,20 +134,21 @@ class KeyEngineConnector(PlannedConnector):
 
 def _resolved_config(vllm_config: Any) -> Any:
     """LMCache's config as its connector will see it."""
-    config = lmcache_get_or_create_config()
+    config = stock.lmcache_get_or_create_config()
     for name, value in vllm_config.kv_transfer_config.kv_connector_extra_config.items():
         if name.startswith(PREFIX):
-            validate_and_set_config_value(config, name.removeprefix(PREFIX), value)
+            stock.validate_and_set_config_value(config, name.removeprefix(PREFIX), value)
     return config
 
 
-def _checked_settings(vllm_config: Any, config: Any) -> dict[str, Any]:
+def _checked_settings(vllm_config: Any, config: Any, trial: dict[str, str]) -> dict[str, Any]:
     """What LMCache decides of the keyengine config. It refuses before any service starts."""
     option = vllm_config.kv_transfer_config.get_from_extra_config
     if option("use_native", False):
         raise unsupported("use_native", "it selects vLLM's own copy of the connector")
     entries = review_in_process(config, waived_names(vllm_config))
-    metadata = VllmServiceFactory(config, vllm_config, "scheduler").get_or_create_metadata()
+    entries.layout.update(trial)
+    metadata = stock.VllmServiceFactory(config, vllm_config, "scheduler").get_or_create_metadata()
     refuse_shared_stages(config, metadata, vllm_config.parallel_config.pipeline_parallel_size)
     settings = settings_of(config, metadata) | those_set(**entries._asdict())
     if option("discard_partial_chunks", False):

@@ -9,9 +9,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-from lmcache import torch_dev
-from lmcache.inprocess.v1.event_manager import EventType
 
+from keyengine.adapters.lmcache import stock
 from keyengine.adapters.lmcache.token_database import blank_tokens
 from keyengine.adapters.lmcache.transfers import Transfer
 from keyengine.targets.lmcache_inprocess import address_of
@@ -77,7 +76,8 @@ class Loader:
         return int(lost[0]) if len(lost) else transfer.end
 
     def _prefetched(self, session: str) -> Iterable[tuple[Any, Any]]:
-        tiers = self._engine.event_manager.get_event_future(EventType.LOADING, session).result()
+        events = self._engine.event_manager
+        tiers = events.get_event_future(stock.EventType.LOADING, session).result()
         return (pair for tier in tiers for pair in tier)
 
     def _load_layers(
@@ -124,7 +124,7 @@ class Loader:
             for buffers in zip(*(chunk.layers for chunk in chunks), strict=True):
                 copier.send(list(buffers))
             next(copier)
-        torch_dev.synchronize()  # the buffers are given up next
+        stock.torch_dev.synchronize()  # the buffers are given up next
 
 
 def _release(chunk: _Chunk) -> None:

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from lmcache.inprocess.v1.lookup_client.hit_limit_lookup_client import HitLimitLookupClient
-
+from keyengine.adapters.lmcache import stock
 from keyengine.adapters.lmcache.token_database import KeyedTokens, blank_tokens, for_lookup_socket
 from keyengine.key import KeyChain, end_of
 from keyengine.targets.lmcache_inprocess import address_of
@@ -37,7 +36,7 @@ class InProcessLookups:
             return 0
         hit: int | None = client.lookup_cache(session)
         if hit == _NOT_ASKED:
-            is_wrapped = isinstance(client, HitLimitLookupClient)
+            is_wrapped = isinstance(client, stock.HitLimitLookupClient)
             (client.actual_lookup_client if is_wrapped else client).token_database = _ChunkNumbers
             chain = address_of(keys)
             tokens = blank_tokens(chain, end_of(chain.spans))

@@ -3,18 +3,34 @@
 from array import array
 from typing import Any
 
+from keyengine.adapters.lmcache import stock
+from keyengine.adapters.lmcache.transfers import NULL_BLOCK
+from keyengine.errors import ConfigError
 
-def wire_tokens(packed: bytes) -> bytes:
-    """Big-endian, as the server reads them."""
+WireTokens = bytes | tuple[int, ...]
+
+
+def wire_tokens(packed: bytes) -> WireTokens:
     tokens = array("I", packed)
-    tokens.byteswap()
+    if not stock.release().packs_tokens:
+        return tuple(tokens)
+    tokens.byteswap()  # the server reads them as big-endian
     return tokens.tobytes()
 
 
 def operation_of(
-    tokens: bytes, blocks: list[list[int]], start: int, end: int, skip: int = 0
+    tokens: WireTokens, blocks: list[list[int]], start: int, end: int, skip: int = 0
 ) -> Any:
     """`blocks` begin at the token `start`, and a load leaves its first `skip` tokens alone."""
-    from lmcache.integration.vllm.vllm_multi_process_adapter import LoadStoreOp
+    return stock.LoadStoreOp(tokens, blocks, start, end, skip)
 
-    return LoadStoreOp(tokens, blocks, start, end, skip)
+
+def check_null_block(client: Any) -> None:
+    """In the mode `engine_driven` the server has told the client which block stands for none."""
+    context = client.transfer_ctx
+    is_told = isinstance(context, stock.EngineDrivenTransferContext)
+    if is_told and context._null_block_id != NULL_BLOCK:
+        raise ConfigError(
+            "the MP server would store vLLM's null block as KV; remove its --null-block-id",
+            reason="kv_groups",
+        )

@@ -8,11 +8,13 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from keyengine.adapters.lmcache import stock, trials
 from keyengine.adapters.lmcache.block_tables import scheduled_in
 from keyengine.adapters.lmcache.grouping import Grouping
 from keyengine.adapters.lmcache.mp_servers import LAZY_OFFLOAD
 from keyengine.adapters.lmcache.settings import unsupported
 from keyengine.adapters.lmcache.transfers import Transfer
+from keyengine.adapters.lmcache.uses import Part
 from keyengine.adapters.vllm.releases import Release
 from keyengine.errors import ConfigError
 
@@ -27,6 +29,7 @@ class _Deferred(NamedTuple):
 def check_lazy_offload(vllm_config: Any) -> None:
     if Release.installed() < (0, 32):
         raise unsupported(LAZY_OFFLOAD, "vLLM shows a connector its blocks only from 0.32 on")
+    trials.require(Part.LAZY_OFFLOAD)
     if not vllm_config.cache_config.enable_prefix_caching:
         raise ConfigError(
             "lmcache.mp.lazy_offload stores from vLLM's own prefix cache; set "
@@ -37,9 +40,7 @@ def check_lazy_offload(vllm_config: Any) -> None:
 
 class LazyStores:
     def __init__(self, options: Mapping[str, Any], pool: Any, grouping: Grouping) -> None:
-        from lmcache.integration.vllm.lazy_offload_policy import create_offload_policy
-
-        self._policy = create_offload_policy(dict(options), pool)
+        self._policy = stock.create_offload_policy(dict(options), pool)
         self._pool = pool
         self._grouping = grouping
         self._closed: set[str] = set()  # sessions that are over, and still have stores to make
@@ -64,14 +65,12 @@ class LazyStores:
 
     def due(self, output: Any) -> list[Transfer]:
         """The stores to make in this step, each in a session of its own."""
-        from lmcache.integration.vllm.lazy_offload_policy.base import DrainSignals
-
         tokens = output.total_num_scheduled_tokens
         if not tokens:
             return []  # with no forward pass some of vLLM's runners make no stores
         taken = sum(len(table) for each in scheduled_in(output) for table in each.blocks)
         expected = sum(-(-tokens // group.block_size) for group in self._grouping.groups)
-        drained = self._policy.drain(DrainSignals(taken, expected, self._closed, set()))
+        drained = self._policy.drain(stock.DrainSignals(taken, expected, self._closed, set()))
         for session in self._closed.intersection(drained.emptied_request_ids):
             self._closed.remove(session)
             self._policy.release_request(session)

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from keyengine.adapters.lmcache.mp_clients import wire_tokens
+from keyengine.adapters.lmcache.mp_clients import WireTokens, wire_tokens
 from keyengine.adapters.lmcache.mp_servers import ModelNames
 from keyengine.key import KeyChain
 from keyengine.targets.lmcache_mp import address_of
@@ -20,7 +20,7 @@ _CLOSE_SECONDS = 5
 class WireAddress(NamedTuple):
     model: str
     salt: str
-    tokens: bytes
+    tokens: WireTokens
 
 
 def wire_address(keys: KeyChain, chunk_size: int) -> WireAddress:

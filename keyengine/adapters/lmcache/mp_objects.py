@@ -14,8 +14,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from keyengine.adapters.common.spelling import those_set
+from keyengine.adapters.lmcache import stock, trials
 from keyengine.adapters.lmcache.grouping import Group, Grouping, is_plain
 from keyengine.adapters.lmcache.kv_groups import specs_of
+from keyengine.adapters.lmcache.uses import Part
 from keyengine.adapters.vllm.options import Options
 from keyengine.adapters.vllm.releases import Release
 from keyengine.errors import ConfigError
@@ -27,14 +29,15 @@ ENGINE_DRIVEN = "engine_driven"
 
 def transfer_mode(vllm_config: Any) -> str:
     """As LMCache's worker resolves it: the option, then the variable, then the device."""
-    from lmcache.v1.platform import get_device_spec
-
     option = vllm_config.kv_transfer_config.get_from_extra_config
     stated = option("lmcache.mp.mp_transfer_mode", os.environ.get("LMCACHE_MP_TRANSFER_MODE"))
     mode = str(stated or "auto").lower()
     if mode != "auto":
         return mode
-    device = get_device_spec(vllm_config.device_config.device_type)
+    device_type = vllm_config.device_config.device_type
+    if not stock.release().asks_device_for_transfer_mode:
+        return "lmcache_driven" if device_type == "cuda" else ENGINE_DRIVEN
+    device = stock.get_device_spec(device_type)
     return ENGINE_DRIVEN if device is None else str(device.default_mp_transfer_mode().value)
 
 
@@ -42,8 +45,15 @@ def grouping_of(vllm_config: Any, groups: tuple[Group, ...], chunk_size: int) ->
     """Raises if the server would have to store a state that vLLM does not keep."""
     if is_plain(groups):
         return Grouping(groups, chunk_size)
+    trials.require(Part.GROUPS)
     objects: tuple[tuple[int, ...], ...] = ()
     if transfer_mode(vllm_config) == ENGINE_DRIVEN:
+        if len(groups) > 1 and not stock.release().drives_groups_from_the_engine:
+            raise stock.release().lacks(
+                f"the transfer mode {ENGINE_DRIVEN} for several KV groups",
+                "set lmcache.mp.mp_transfer_mode to lmcache_driven, try "
+                "--disable-hybrid-kv-cache-manager for a sliding window",
+            )
         if len(groups) > 1:
             objects = tuple((number,) for number in range(len(groups)))
     elif Options.read(vllm_config).separate_object_groups:
@@ -88,6 +98,7 @@ def settings_of(vllm_config: Any, kv_cache_config: Any, grouping: Grouping) -> d
         objects=",".join("+".join(map(str, members)) for members in grouping.objects),
         layers=_arrangement(vllm_config, kv_cache_config),
         kernel=grouping.has_state and _kernel_choice(vllm_config),
+        views=grouping.has_state and stock.release().state_views,
     )
     return {
         "layout": {GROUPING: description},

@@ -2,9 +2,6 @@
 
 With several, each serves the ranks of one node, and numbers them from 0. So each has a layout of
 its own: otherwise two servers would give different ranks' KV one name.
-
-The clients are imported late: vLLM loads the connector while it reads its config, and a CPU worker
-fails to start if LMCache has brought numba in by then.
 """
 
 from pathlib import Path
@@ -13,6 +10,7 @@ from typing import Any
 import zmq
 from msgspec.structs import replace
 
+from keyengine.adapters.lmcache import stock
 from keyengine.adapters.vllm.options import write_config
 from keyengine.config import Config
 from keyengine.errors import ConfigError
@@ -25,12 +23,10 @@ _NO_AUTOSTART = {"lmcache.mp.autostart": False}
 
 class Servers:
     def __init__(self, vllm_config: Any, alignment: int) -> None:
-        from lmcache.integration.vllm.utils import mla_only
-
         self._config = vllm_config
         self._alignment = alignment
         self._parallel = vllm_config.parallel_config
-        self._ranks_are_copies = mla_only(vllm_config.model_config)
+        self._ranks_are_copies = stock.mla_only(vllm_config.model_config)
         self.urls = _urls(vllm_config.kv_transfer_config)
         if len(self.urls) > 1:
             self._check_split()
@@ -62,23 +58,17 @@ class Servers:
             write_config(self.config_of(config, number), str(further))
 
     def lookup_client(self, number: int, *, alone: bool = False) -> Any:
-        from lmcache.integration.vllm.vllm_multi_process_adapter import LMCacheMPSchedulerAdapter
-
-        return LMCacheMPSchedulerAdapter([self.urls[number]], **self._arguments(alone))
+        return stock.LMCacheMPSchedulerAdapter([self.urls[number]], **self._arguments(alone))
 
     def transfer_client(self, *, alone: bool = False) -> Any:
         """One for this rank's server. With `alone`, it stands for an engine with no other rank."""
-        from lmcache.integration.vllm.vllm_multi_process_adapter import LMCacheMPWorkerAdapter
-
-        return LMCacheMPWorkerAdapter(self.urls[self.own_number], **self._arguments(alone))
+        return stock.LMCacheMPWorkerAdapter(self.urls[self.own_number], **self._arguments(alone))
 
     def _arguments(self, alone: bool) -> dict[str, Any]:
         """The client starts under the model name that LMCache's own connector would use."""
-        from lmcache.integration.vllm.vllm_multi_process_adapter import ParallelStrategy
-
         parallel = self._parallel
         options = self._config.kv_transfer_config.kv_connector_extra_config
-        ranks = ParallelStrategy(
+        ranks = stock.ParallelStrategy(
             mla_only=self._ranks_are_copies,
             vllm_world_size=1 if alone else parallel.world_size,
             vllm_worker_id=0 if alone else parallel.rank,
@@ -86,15 +76,17 @@ class Servers:
             pp_size=1 if alone else parallel.pipeline_parallel_size,
             n_servers=1 if alone else len(self.urls),
         )
-        return {
+        arguments = {
             "context": zmq.Context.instance(),
             "model_name": self._config.model_config.model,
             "vllm_block_size": self._alignment,
-            "required_chunk_alignment": self._alignment,
             # The scheduler's side defers the stores, and to a client they are like any other.
             "extra_config": {**options, LAZY_OFFLOAD: False, **(_NO_AUTOSTART if alone else {})},
             "parallel_strategy": ranks,
         }
+        if stock.release().negotiates_chunk_size:
+            arguments["required_chunk_alignment"] = self._alignment
+        return arguments
 
     def _check_split(self) -> None:
         parallel = self._parallel

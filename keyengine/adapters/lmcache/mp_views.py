@@ -4,18 +4,17 @@ LMCache's own code makes the views, so the bytes are those of its connector. It 
 up to 0.34, and is handed the groups in the shape that they had there.
 """
 
-from importlib import import_module
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from keyengine.adapters.lmcache import stock
 from keyengine.adapters.lmcache.grouping import Group, Grouping
 from keyengine.adapters.lmcache.kv_groups import specs_of
 from keyengine.adapters.vllm.releases import Release
 from keyengine.errors import ConfigError
 
-_KIND_READER = "get_kv_cache_spec_kind"
 _NO_WINDOW = -1
 
 
@@ -30,18 +29,16 @@ class Views(NamedTuple):
 def views_of(
     vllm_config: Any, kv_cache_config: Any, grouping: Grouping, kv_caches: dict[str, Any]
 ) -> Views:
-    from lmcache.integration.vllm.kv_cache_groups import create_engine_group_infos_from_vllm
-    from lmcache.integration.vllm.utils import vllm_layout_hints
-
-    hints = vllm_layout_hints(vllm_config)
+    hints = stock.vllm_layout_hints(vllm_config)
     if grouping.is_plain:
-        return Views(kv_caches, create_engine_group_infos_from_vllm(None, kv_caches, hints), hints)
+        whole = stock.create_engine_group_infos_from_vllm(None, kv_caches, hints)
+        return Views(kv_caches, whole, hints)
     pairs = zip(kv_cache_config.kv_cache_groups, grouping.groups, strict=True)
     restated = SimpleNamespace(
         kv_cache_groups=[_restate(*pair) for pair in pairs], has_mamba_layers=grouping.has_state
     )
-    tensors = import_view_editor().apply_kv_cache_group_edits(restated, kv_caches, hints)
-    found = create_engine_group_infos_from_vllm(restated, tensors, hints)
+    tensors = stock.apply_kv_cache_group_edits(restated, kv_caches, hints)
+    found = stock.create_engine_group_infos_from_vllm(restated, tensors, hints)
     groups = [_described(info, grouping.groups[info.engine_group_id]) for info in found]
     return Views(tensors, groups, hints)
 
@@ -92,20 +89,6 @@ def _address(cache: Any) -> int:
 
 def _first_tensor(cache: Any) -> Any:
     return cache[0] if isinstance(cache, list | tuple) else cache
-
-
-def import_view_editor() -> ModuleType:
-    """It imports a function that vLLM 0.35 dropped, so that is lent to vLLM meanwhile."""
-    from vllm.v1 import kv_cache_interface
-
-    lacks_reader = Release.installed() >= (0, 35)
-    if lacks_reader:
-        setattr(kv_cache_interface, _KIND_READER, lambda spec: spec.kind)
-    try:
-        return import_module("lmcache.integration.vllm.kv_cache_group_edits")
-    finally:
-        if lacks_reader:
-            delattr(kv_cache_interface, _KIND_READER)
 
 
 class _Spec:

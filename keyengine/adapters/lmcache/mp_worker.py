@@ -15,11 +15,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from keyengine.adapters.lmcache.admission import request_of_session
 from keyengine.adapters.lmcache.grouping import Grouping
-from keyengine.adapters.lmcache.mp_clients import operation_of
+from keyengine.adapters.lmcache.mp_clients import check_null_block, operation_of
 from keyengine.adapters.lmcache.mp_lookups import wire_address
 from keyengine.adapters.lmcache.mp_servers import ModelNames, Servers
 from keyengine.adapters.lmcache.mp_views import Views
-from keyengine.adapters.lmcache.transfers import NULL_BLOCK, Transfer
+from keyengine.adapters.lmcache.transfers import Transfer
 from keyengine.errors import ConfigError
 
 
@@ -95,7 +95,7 @@ class MPWorker:
             lane.model_name = self._names.of(model)
             lane.register_kv_caches(*self._views)
             if self._grouping.objects:
-                _check_null_block(lane)
+                check_null_block(lane)
         return self._lanes[model]
 
     def flush_stores(self, has_preempted: bool) -> None:
@@ -187,15 +187,3 @@ class MPWorker:
         operation = operation_of(address.tokens, blocks, start, transfer.end, inside)
         event = self.lane(address.model).create_recorded_event()
         return address.model, (transfer.session, operation, event, address.salt, transfer.options)
-
-
-def _check_null_block(lane: Any) -> None:
-    """In the mode `engine_driven` the server has told the client which block stands for none."""
-    from lmcache.v1.multiprocess.transfer_context.worker_transfer import EngineDrivenTransferContext
-
-    context = lane.transfer_ctx
-    if isinstance(context, EngineDrivenTransferContext) and context._null_block_id != NULL_BLOCK:
-        raise ConfigError(
-            "the MP server would store vLLM's null block as KV; remove its --null-block-id",
-            reason="kv_groups",
-        )

@@ -11,7 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import SupportsHMA
 
 from keyengine.adapters.common.spelling import those_set
 from keyengine.adapters.common.weights_watch import with_weight_version
-from keyengine.adapters.lmcache import mp_objects
+from keyengine.adapters.lmcache import mp_objects, trials
 from keyengine.adapters.lmcache.admission import Admission
 from keyengine.adapters.lmcache.connector import PlannedConnector, waived_names
 from keyengine.adapters.lmcache.figures import mp_figures
@@ -33,6 +33,7 @@ from keyengine.adapters.lmcache.mp_worker import MPWorker, Orders, Receipts
 from keyengine.adapters.lmcache.planner import Planner
 from keyengine.adapters.lmcache.settings import review_mp
 from keyengine.adapters.lmcache.transfers import Policy, Transfer
+from keyengine.adapters.lmcache.uses import Part
 from keyengine.adapters.vllm import VLLMAdapter
 from keyengine.adapters.vllm.engine import make_engine
 from keyengine.adapters.vllm.options import Options, read_weight_version
@@ -63,7 +64,10 @@ class KeyEngineMPConnector(PlannedConnector):
         self._caches = kv_cache_config
         self._option = vllm_config.kv_transfer_config.get_from_extra_config
         options = vllm_config.kv_transfer_config.kv_connector_extra_config
-        self._entries = review_mp(options, waived_names(vllm_config))
+        waived = waived_names(vllm_config)
+        trial = trials.admit(Part.MP, tried=Options.read(vllm_config).try_lmcache, waived=waived)
+        self._entries = review_mp(options, waived)
+        self._entries.layout.update(trial)
         self._groups = read_groups(vllm_config, kv_cache_config)
         if self._option(LAZY_OFFLOAD, False):
             check_lazy_offload(vllm_config)

@@ -10,11 +10,11 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from lmcache.inprocess.v1.token_database import TokenDatabase
-from lmcache.utils import CacheEngineKey
-
 from keyengine._util.dtypes import canonical_dtype
+from keyengine.adapters.lmcache import stock, trials
 from keyengine.adapters.lmcache.settings import keyed_settings
+from keyengine.adapters.lmcache.uses import Part
+from keyengine.config import Config
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError, IdentityError, RequestError
 from keyengine.key import KeyChain
@@ -23,6 +23,8 @@ from keyengine.targets.lmcache_inprocess import InProcessAddress, address_of
 
 _logger = logging.getLogger("keyengine")
 _LOOKUP_FIELD = "keyengine.chain"
+TokenDatabase: Any = stock.TokenDatabase
+CacheEngineKey: Any = stock.CacheEngineKey
 
 
 # Released pickles of `KeyedTokens` know it by this name.
@@ -117,10 +119,13 @@ class KeyEngineTokenDatabase(ChainDatabase):
     """Give it to `LMCacheEngine`, with the engine's own `config` and `metadata`.
 
     `KeyedTokens` are stored under their keys. Plain tokens count as a request with no identity but
-    the tags in `request_configs`.
+    the tags in `request_configs`. `try_lmcache` names a release that is newer than the tested ones.
     """
 
-    def __init__(self, engine: KeyEngine, config: Any, metadata: Any) -> None:
+    def __init__(
+        self, engine: KeyEngine, config: Any, metadata: Any, *, try_lmcache: str | None = None
+    ) -> None:
+        _admit_lmcache(engine.config, try_lmcache)
         refuse_blending(config)
         super().__init__(config, metadata)
         self._engine = engine
@@ -146,6 +151,17 @@ class KeyEngineTokenDatabase(ChainDatabase):
             return super()._key_plain_tokens(tokens, request_configs)
         plan = self._engine.plan(Request(tokens, request_configs=request_configs))
         return address_of(plan.writes[0]) if plan.writes else InProcessAddress("", [], [], {})
+
+
+def _admit_lmcache(ours: Config, tried: str | None) -> None:
+    needed = trials.admit(Part.TOKEN_DATABASE, tried=tried, waived=ours.waive, option="try_lmcache")
+    for name, value in needed.items():
+        if ours.layout.get(name) != value:
+            raise ConfigError(
+                f'LMCache {value} may store other bytes than the tested releases; add "{name}" = '
+                f'"{value}" to [layout] in the keyengine config, or add "{name}" to waive',
+                reason="lmcache_version",
+            )
 
 
 def settings_of(config: Any, metadata: Any) -> dict[str, Any]:

@@ -1,21 +1,114 @@
-"""LMCache moves its modules and changes its wire between patch releases, so one is supported."""
+"""LMCache's releases, and where they differ.
+
+It moves its modules and changes its wire between patch releases. So the release picks each path
+and form, and a newer one is taken for the last that was tested.
+"""
 
 import re
 from importlib import metadata
+from typing import NamedTuple, Self
 
-from keyengine.errors import ConfigError
+from keyengine.errors import ConfigError, quote
 
-SUPPORTED = "0.5.7"
+SUPPORTED = "0.5.7"  # the one to install
+_NUMBERS = re.compile(r"([0-9]+)\.([0-9]+)(?:\.([0-9]+))?")
+_BUILD = re.compile(r"(\.post[0-9]+)?(\+.+)?\Z")
 
 
-def check_lmcache() -> None:
-    try:
-        found = metadata.version("lmcache")
-    except metadata.PackageNotFoundError:
-        found = None
-    if found is None or not re.fullmatch(rf"{re.escape(SUPPORTED)}(\.post[0-9]+)?(\+.+)?", found):
-        state = "is not installed" if found is None else f"{found} is not supported"
-        raise ConfigError(
-            f"LMCache {state}; install it with pip install 'lmcache=={SUPPORTED}.*'",
+class LMCacheRelease(NamedTuple):
+    numbers: tuple[int, ...]
+    name: str  # the version, less what tells builds of one release apart
+
+    @classmethod
+    def of(cls, version: str) -> Self:
+        name = _BUILD.sub("", version)
+        found = _NUMBERS.match(name)
+        return cls(tuple(map(int, found.groups("0"))) if found else (), name)
+
+    @classmethod
+    def installed(cls) -> Self:
+        """Raises if there is none, or it is too old to try."""
+        try:
+            version = metadata.version("lmcache")
+        except metadata.PackageNotFoundError:
+            raise _refusal("LMCache is not installed") from None
+        release = cls.of(version)
+        if not release.is_tested and release.numbers <= TESTED[-1].numbers:
+            raise _refusal(f"LMCache {version} is not supported")
+        return release
+
+    @property
+    def is_tested(self) -> bool:
+        return self in TESTED
+
+    def module(self, newest_name: str) -> str:
+        """Before 0.5.7, the in-process modules lie among the others."""
+        if self.numbers >= (0, 5, 7):
+            return newest_name
+        return newest_name.replace("lmcache.inprocess.", "lmcache.", 1)
+
+    @property
+    def packs_tokens(self) -> bool:
+        """Earlier MP clients take a list of tokens, and their servers read no other."""
+        return self.numbers >= (0, 5, 7)
+
+    @property
+    def negotiates_chunk_size(self) -> bool:
+        """Earlier MP servers keep their --chunk-size, whatever a model needs."""
+        return self.numbers >= (0, 5, 7)
+
+    @property
+    def drives_groups_from_the_engine(self) -> bool:
+        """Earlier, the transfer mode `engine_driven` moves one KV group, and in its own blocks."""
+        return self.numbers >= (0, 5, 7)
+
+    @property
+    def asks_device_for_transfer_mode(self) -> bool:
+        """Earlier releases take `lmcache_driven` on CUDA, and `engine_driven` elsewhere."""
+        return self.numbers >= (0, 5, 6)
+
+    @property
+    def has_eviction_aware_offload(self) -> bool:
+        """Earlier releases have the policy FIFO alone, with another interface."""
+        return self.numbers >= (0, 5, 6)
+
+    @property
+    def starts_its_server(self) -> bool:
+        """Earlier releases ignore `lmcache.mp.autostart`."""
+        return self.numbers >= (0, 5, 6)
+
+    @property
+    def state_views(self) -> str | None:
+        """Names how the pages of a recurrent model become bytes, unless it is the way of 0.5.7.
+
+        Each release cuts them anew for some kernels.
+        """
+        return f"as in LMCache {self.name}" if self.numbers < (0, 5, 7) else None
+
+    def lacks(self, feature: str, instead: str) -> ConfigError:
+        return ConfigError(
+            f"LMCache {self.name} lacks {feature}; {instead}, or install LMCache {SUPPORTED}",
             reason="lmcache_version",
         )
+
+    def check_is_named(self, tried: str | None, option: str) -> None:
+        """An untested release runs only if `tried`, the value of `option`, names that very one."""
+        if self.is_tested or (tried is not None and LMCacheRelease.of(tried) == self):
+            return
+        other = "" if tried is None else f", and {option} names {quote(tried)}"
+        raise _refusal(
+            f"LMCache {self.name} is not supported{other}",
+            f'set {option} to "{self.name}" to try it',
+        )
+
+
+TESTED = tuple(map(LMCacheRelease.of, ("0.5.5", "0.5.6", SUPPORTED)))
+
+
+def _refusal(state: str, *other_ways: str) -> ConfigError:
+    ways = [f"install it with pip install 'lmcache=={SUPPORTED}.*'", *other_ways]
+    tested = ", ".join(release.name for release in TESTED)
+    return ConfigError(
+        f"{state}; {', or '.join(ways)}. The tested releases are {tested}",
+        reason="lmcache_version",
+    )

@@ -22,6 +22,7 @@ class Options(Struct, frozen=True):
     weight_version_file: str | None = None
     trust_new_adapters: bool = False
     separate_object_groups: bool = False  # the MP server's flag of that name
+    try_lmcache: str | None = None  # a release that is newer than the tested ones
 
     @classmethod
     def read(cls, vllm_config: Any) -> Self:

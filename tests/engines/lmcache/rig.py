@@ -17,11 +17,6 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
-from lmcache.inprocess.integration.vllm import utils as lmcache_utils
-from lmcache.inprocess.integration.vllm.vllm_service_factory import VllmServiceFactory
-from lmcache.inprocess.v1.cache_engine import LMCacheEngineBuilder
-from lmcache.inprocess.v1.config_base import validate_and_set_config_value
-from lmcache.inprocess.v1.gpu_connector.gpu_connectors import VLLMPagedMemLayerwiseGPUConnector
 from vllm.config import ParallelConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer import kv_transfer_state
@@ -44,8 +39,11 @@ from engines.vllm.builders import (
     content_id,
 )
 from keyengine import Media, Request
-from keyengine.adapters.lmcache.mp_views import import_view_editor
+from keyengine.adapters.lmcache import stock as lmcache
 from support import wait_until
+
+lmcache_utils = lmcache.module("lmcache.inprocess.integration.vllm.utils")
+LMCacheEngineBuilder = lmcache.module("lmcache.inprocess.v1.cache_engine").LMCacheEngineBuilder
 
 BLOCK, CHUNK, LAYERS, HEAD = 16, 32, 2, 16
 _ROW_BYTES = LAYERS * 2 * HEAD * 2
@@ -89,7 +87,8 @@ def __getattr__(name):
     missing = {}
     if RELEASE >= (0, 32):
         with contextlib.suppress(ModuleNotFoundError):
-            import_view_editor()  # first, so that it never keeps the stand-ins
+            # First, so that it never keeps the stand-ins.
+            lmcache.module("lmcache.integration.vllm.kv_cache_group_edits")
     else:
         missing["KVCacheSpecKind"] = mock.Mock()
     missing["get_kv_cache_spec_kind"] = None
@@ -113,7 +112,7 @@ class Result(NamedTuple):
     hit: int  # the first of them
 
 
-class CPUMover(VLLMPagedMemLayerwiseGPUConnector):
+class CPUMover(lmcache.VLLMPagedMemLayerwiseGPUConnector):
     """Copies between paged tensors and LMCache's buffers. LMCache checks the base class."""
 
     def __init__(self, is_layerwise):
@@ -192,7 +191,7 @@ def engine_config(
     if stock and path == "mp":
         names |= {"kv_connector": "StockMPConnector", "kv_connector_module_path": __name__}
     elif stock:
-        module = "lmcache.inprocess.integration.vllm.lmcache_connector_v1"
+        module = lmcache.release().module("lmcache.inprocess.integration.vllm.lmcache_connector_v1")
         names |= {"kv_connector": "LMCacheConnectorV1Dynamic", "kv_connector_module_path": module}
     if path == "inprocess":
         lmcache_utils._config_instance = None  # LMCache keeps one config for a process
@@ -232,8 +231,8 @@ def _start_lmcache_engine(config):
     settings = lmcache_utils.lmcache_get_or_create_config()
     for name, value in config.kv_transfer_config.kv_connector_extra_config.items():
         if name.startswith("lmcache."):
-            validate_and_set_config_value(settings, name.removeprefix("lmcache."), value)
-    metadata = VllmServiceFactory(settings, config, "worker").get_or_create_metadata()
+            lmcache.validate_and_set_config_value(settings, name.removeprefix("lmcache."), value)
+    metadata = lmcache.VllmServiceFactory(settings, config, "worker").get_or_create_metadata()
     mover = CPUMover(settings.use_layerwise)
     return LMCacheEngineBuilder.get_or_create(
         lmcache_utils.ENGINE_NAME, settings, metadata, mover, None, None
@@ -428,9 +427,9 @@ class Engine:
         if not hasattr(self.worker, "_lmcache_engine"):
             for side in filter(None, (self.connector, *(rank.connector for rank in self.ranks))):
                 side.shutdown()
-        for lmcache in filter(None, (rank.lmcache for rank in self.ranks)):
+        for engine in filter(None, (rank.lmcache for rank in self.ranks)):
             # The one thread of LMCache's that would keep the process from ending.
-            loop = lmcache.storage_manager.loop
+            loop = engine.storage_manager.loop
             loop.call_soon_threadsafe(loop.stop)
         self.worker = None
 
