@@ -22,6 +22,7 @@ _COMMANDS = {
     "audit": "keyengine.cli.audit:audit",
     "lookup": "keyengine.cli.lookup:lookup",
     "store": "keyengine.cli.store:store",
+    "tenant": "keyengine.cli.tenant:tenant",
     "migrate": "keyengine.cli.migrate:migrate",
     "serve": "keyengine.cli.serve:serve",
     "keygen": "keyengine.cli.keygen:keygen",

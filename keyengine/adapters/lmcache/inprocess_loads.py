@@ -16,6 +16,7 @@ from keyengine.adapters.lmcache.transfers import Transfer
 from keyengine.targets.lmcache_inprocess import address_of
 
 _logger = logging.getLogger("keyengine")
+_MEMORY = "LocalCPUBackend"
 
 
 class _Chunk(NamedTuple):
@@ -72,8 +73,18 @@ class Loader:
         got = engine.retrieve(
             tokens, wanted, request_configs=transfer.options, req_id=transfer.session, **destination
         )
+        if stock.release().load_unpins:
+            self._forget_pins(transfer, tokens, got)
         lost = (wanted & ~got).nonzero()
         return int(lost[0]) if len(lost) else transfer.end
+
+    def _forget_pins(self, transfer: Transfer, tokens: Any, got: Any) -> None:
+        """Unpinning a loaded chunk a second time would give up another request's pin."""
+        pins = self._engine.lookup_pins.get(transfer.session, {})
+        if _MEMORY in pins:
+            chunks = self._engine.token_database.process_tokens(tokens)
+            loaded = {key for start, _, key in chunks if got[start]}
+            pins[_MEMORY] = [key for key in pins[_MEMORY] if key not in loaded]
 
     def _prefetched(self, session: str) -> Iterable[tuple[Any, Any]]:
         events = self._engine.event_manager
@@ -130,6 +141,6 @@ class Loader:
 def _release(chunk: _Chunk) -> None:
     for buffer in filter(None, chunk.layers):
         # The disk pins what it reads. A pin in LMCache's own memory is a lookup's.
-        if buffer.is_pinned and chunk.location != "LocalCPUBackend":
+        if buffer.is_pinned and chunk.location != _MEMORY:
             buffer.unpin()
         buffer.ref_count_down()

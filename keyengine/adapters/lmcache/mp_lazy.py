@@ -8,9 +8,10 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from keyengine.adapters.lmcache import stock, trials
+from keyengine.adapters.lmcache import trials
 from keyengine.adapters.lmcache.block_tables import scheduled_in
 from keyengine.adapters.lmcache.grouping import Grouping
+from keyengine.adapters.lmcache.mp_lazy_policies import check_policy, new_policy
 from keyengine.adapters.lmcache.mp_servers import LAZY_OFFLOAD
 from keyengine.adapters.lmcache.settings import unsupported
 from keyengine.adapters.lmcache.transfers import Transfer
@@ -30,6 +31,7 @@ def check_lazy_offload(vllm_config: Any) -> None:
     if Release.installed() < (0, 32):
         raise unsupported(LAZY_OFFLOAD, "vLLM shows a connector its blocks only from 0.32 on")
     trials.require(Part.LAZY_OFFLOAD)
+    check_policy(vllm_config.kv_transfer_config.kv_connector_extra_config)
     if not vllm_config.cache_config.enable_prefix_caching:
         raise ConfigError(
             "lmcache.mp.lazy_offload stores from vLLM's own prefix cache; set "
@@ -40,7 +42,7 @@ def check_lazy_offload(vllm_config: Any) -> None:
 
 class LazyStores:
     def __init__(self, options: Mapping[str, Any], pool: Any, grouping: Grouping) -> None:
-        self._policy = stock.create_offload_policy(dict(options), pool)
+        self._policy = new_policy(options, pool)
         self._pool = pool
         self._grouping = grouping
         self._closed: set[str] = set()  # sessions that are over, and still have stores to make
@@ -57,11 +59,7 @@ class LazyStores:
         return True
 
     def close(self, sessions: Iterable[str]) -> None:
-        for session in sessions:
-            if self._policy.has_pending_request(session):
-                self._closed.add(session)
-            else:
-                self._policy.release_request(session)
+        self._closed.update(filter(self._policy.close, sessions))
 
     def due(self, output: Any) -> list[Transfer]:
         """The stores to make in this step, each in a session of its own."""
@@ -70,10 +68,8 @@ class LazyStores:
             return []  # with no forward pass some of vLLM's runners make no stores
         taken = sum(len(table) for each in scheduled_in(output) for table in each.blocks)
         expected = sum(-(-tokens // group.block_size) for group in self._grouping.groups)
-        drained = self._policy.drain(stock.DrainSignals(taken, expected, self._closed, set()))
-        for session in self._closed.intersection(drained.emptied_request_ids):
-            self._closed.remove(session)
-            self._policy.release_request(session)
+        drained = self._policy.drain(taken, expected, self._closed)
+        self._closed.difference_update(drained.emptied_request_ids)
         stores = [
             deferred.op._replace(session=f"{deferred.op.session}.{next(self._numbers)}")
             for item in drained.items

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from keyengine.adapters.lmcache.mp_clients import WireTokens, wire_tokens
+from keyengine.adapters.lmcache.mp_quotas import QuotaNotice
 from keyengine.adapters.lmcache.mp_servers import ModelNames
 from keyengine.key import KeyChain
 from keyengine.targets.lmcache_mp import address_of
@@ -135,8 +136,10 @@ class LookupsOnAll:
     def __init__(self, servers: list[MPLookups], *, hits_can_be_cut: bool) -> None:
         self._servers = servers
         self._hits_can_be_cut = hits_can_be_cut
+        self._quotas = QuotaNotice()
 
     def poll(self, session: str, keys: KeyChain, options: dict[str, Any]) -> int | None:
+        self._quotas.see(keys)
         answers = [server.poll(session, keys, options) for server in self._servers]
         hits = [hit for hit in answers if hit is not None]
         if len(hits) < len(answers):

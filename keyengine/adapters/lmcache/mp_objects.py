@@ -98,7 +98,6 @@ def settings_of(vllm_config: Any, kv_cache_config: Any, grouping: Grouping) -> d
         objects=",".join("+".join(map(str, members)) for members in grouping.objects),
         layers=_arrangement(vllm_config, kv_cache_config),
         kernel=grouping.has_state and _kernel_choice(vllm_config),
-        views=grouping.has_state and stock.release().state_views,
     )
     return {
         "layout": {GROUPING: description},

@@ -11,6 +11,7 @@ import zmq
 from msgspec.structs import replace
 
 from keyengine.adapters.lmcache import stock
+from keyengine.adapters.lmcache.mp_handshake import AUTOSTART, check_server_release
 from keyengine.adapters.vllm.options import write_config
 from keyengine.config import Config
 from keyengine.errors import ConfigError
@@ -18,7 +19,7 @@ from keyengine.schema.v2 import layout_id
 
 LAZY_OFFLOAD = "lmcache.mp.lazy_offload"
 _SERVER = "server"
-_NO_AUTOSTART = {"lmcache.mp.autostart": False}
+_NO_AUTOSTART = {AUTOSTART: False}
 
 
 class Servers:
@@ -28,6 +29,7 @@ class Servers:
         self._parallel = vllm_config.parallel_config
         self._ranks_are_copies = stock.mla_only(vllm_config.model_config)
         self.urls = _urls(vllm_config.kv_transfer_config)
+        self._checked: set[int] = set()
         if len(self.urls) > 1:
             self._check_split()
         ranks_on_each = self._parallel.world_size // len(self.urls)
@@ -58,11 +60,22 @@ class Servers:
             write_config(self.config_of(config, number), str(further))
 
     def lookup_client(self, number: int, *, alone: bool = False) -> Any:
-        return stock.LMCacheMPSchedulerAdapter([self.urls[number]], **self._arguments(alone))
+        return stock.LMCacheMPSchedulerAdapter(
+            [self._checked_url(number)], **self._arguments(alone)
+        )
 
     def transfer_client(self, *, alone: bool = False) -> Any:
         """One for this rank's server. With `alone`, it stands for an engine with no other rank."""
-        return stock.LMCacheMPWorkerAdapter(self.urls[self.own_number], **self._arguments(alone))
+        return stock.LMCacheMPWorkerAdapter(
+            self._checked_url(self.own_number), **self._arguments(alone)
+        )
+
+    def _checked_url(self, number: int) -> str:
+        if number not in self._checked:
+            options = self._config.kv_transfer_config.kv_connector_extra_config
+            check_server_release(self.urls[number], options)
+            self._checked.add(number)
+        return self.urls[number]
 
     def _arguments(self, alone: bool) -> dict[str, Any]:
         """The client starts under the model name that LMCache's own connector would use."""
@@ -97,7 +110,7 @@ class Servers:
             f"does not divide {parallel.world_size} rank(s) evenly": parallel.world_size % count,
             "does not go with pipeline parallelism": parallel.pipeline_parallel_size > 1,
             "does not go with data parallelism": parallel.data_parallel_size > 1,
-            "does not go with lmcache.mp.autostart": option("lmcache.mp.autostart", False),
+            "does not go with lmcache.mp.autostart": option(AUTOSTART, False),
         }
         for fault in filter(faults.get, faults):
             raise ConfigError(

@@ -34,11 +34,13 @@ def views_of(
         whole = stock.create_engine_group_infos_from_vllm(None, kv_caches, hints)
         return Views(kv_caches, whole, hints)
     pairs = zip(kv_cache_config.kv_cache_groups, grouping.groups, strict=True)
-    restated = SimpleNamespace(
-        kv_cache_groups=[_restate(*pair) for pair in pairs], has_mamba_layers=grouping.has_state
-    )
-    tensors = stock.apply_kv_cache_group_edits(restated, kv_caches, hints)
-    found = stock.create_engine_group_infos_from_vllm(restated, tensors, hints)
+    restated = [_restate(*pair) for pair in pairs]
+    # 0.5.5 edits every layer of a group by one spec.
+    layers = [layer for group in restated for layer in _by_layer(group)]
+    to_edit = SimpleNamespace(kv_cache_groups=layers, has_mamba_layers=grouping.has_state)
+    tensors = stock.apply_kv_cache_group_edits(to_edit, kv_caches, hints)
+    to_read = SimpleNamespace(kv_cache_groups=restated)
+    found = stock.create_engine_group_infos_from_vllm(to_read, tensors, hints)
     groups = [_described(info, grouping.groups[info.engine_group_id]) for info in found]
     return Views(tensors, groups, hints)
 
@@ -121,6 +123,12 @@ def _restate(engine_group: Any, group: Group) -> Any:
     specs = {layer: _Spec(spec, group) for layer, spec in specs_of(engine_group).items()}
     whole = SimpleNamespace(kv_cache_specs=specs, block_size=group.block_size)
     return SimpleNamespace(layer_names=list(specs), kv_cache_spec=whole)
+
+
+def _by_layer(restated: Any) -> list[Any]:
+    is_ours = isinstance(restated, SimpleNamespace)
+    specs = restated.kv_cache_spec.kv_cache_specs if is_ours else specs_of(restated)
+    return [SimpleNamespace(layer_names=[name], kv_cache_spec=spec) for name, spec in specs.items()]
 
 
 def _described(info: Any, group: Group) -> Any:

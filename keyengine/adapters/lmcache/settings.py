@@ -7,6 +7,7 @@ from typing import Any
 
 from keyengine.adapters.common import departures
 from keyengine.adapters.common.census import Census, Kind, Role
+from keyengine.adapters.lmcache.versions import LMCacheRelease
 from keyengine.errors import ConfigError
 from keyengine.request import TAG_PREFIX
 
@@ -42,7 +43,14 @@ def check_request_options(options: Mapping[str, Any], waived: Collection[str]) -
 
 def review_mp(options: Mapping[str, Any], waived: Collection[str]) -> departures.Entries:
     """`options` is `kv_connector_extra_config`, of which the MP path reads only its own."""
-    return _review({n: v for n, v in options.items() if n.startswith(MP_PREFIX) and v}, waived)
+    stated = {
+        name: value for name, value in options.items() if name.startswith(MP_PREFIX) and value
+    }
+    release = LMCacheRelease.installed()
+    for name in stated:
+        if not release.has_option(name):
+            raise release.lacks(f"the option {name}", "remove it")
+    return _review(stated, waived)
 
 
 def review_in_process(config: Any, waived: Collection[str]) -> departures.Entries:

@@ -154,14 +154,14 @@ class KeyEngineTokenDatabase(ChainDatabase):
 
 
 def _admit_lmcache(ours: Config, tried: str | None) -> None:
-    needed = trials.admit(Part.TOKEN_DATABASE, tried=tried, waived=ours.waive, option="try_lmcache")
-    for name, value in needed.items():
-        if ours.layout.get(name) != value:
-            raise ConfigError(
-                f'LMCache {value} may store other bytes than the tested releases; add "{name}" = '
-                f'"{value}" to [layout] in the keyengine config, or add "{name}" to waive',
-                reason="lmcache_version",
-            )
+    release = trials.admit_release(Part.TOKEN_DATABASE, tried=tried, option="try_lmcache")
+    entry = trials.RELEASE_ENTRY
+    if not (release.is_tested or entry in ours.waive or ours.layout.get(entry) == release.name):
+        raise ConfigError(
+            f'LMCache {release.name} may store other bytes than the tested releases; add "{entry}" '
+            f'= "{release.name}" to [layout] in the keyengine config, or add "{entry}" to waive',
+            reason="lmcache_version",
+        )
 
 
 def settings_of(config: Any, metadata: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Admits the installed LMCache. One that is newer than the tested ones must have all that we use.
 
-That shows only that the calls fit. Nobody has compared its bytes, so its name goes into the layout.
+That shows only that the calls fit. Where a release's bytes are not known to be those of the others,
+its name goes into the layout.
 """
 
 import dataclasses
@@ -12,35 +13,59 @@ from inspect import Parameter
 from typing import Any
 
 from keyengine.adapters.lmcache import stock
+from keyengine.adapters.lmcache.kv_groups import read_groups
 from keyengine.adapters.lmcache.uses import Call, Part, Use, uses_of
 from keyengine.adapters.lmcache.versions import SUPPORTED, LMCacheRelease
+from keyengine.adapters.vllm.options import Options
 from keyengine.errors import ConfigError
 
 RELEASE_ENTRY = "lmcache.release"
-CONNECTOR_OPTION = "keyengine.try_lmcache"
 
+_OPTION = "keyengine.try_lmcache"
 _logger = logging.getLogger("keyengine")
 _BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 
-def admit(
-    *parts: Part, tried: str | None, waived: Collection[str], option: str = CONNECTOR_OPTION
+def admit_connector(
+    vllm_config: Any, kv_cache_config: Any, waived: Collection[str], *parts: Part
 ) -> dict[str, str]:
-    """The entries that the layout needs. `tried` is the value of `option`."""
+    """The entries that the engine's layout needs."""
+    release = admit_release(*parts, tried=Options.read(vllm_config).try_lmcache, option=_OPTION)
+    speculation = vllm_config.speculative_config
+    models = [vllm_config.model_config, speculation and speculation.draft_model_config]
+    groups = read_groups(vllm_config, kv_cache_config)
+    is_alike = release.stores_like_newest(
+        device_type=vllm_config.device_config.device_type,
+        is_recurrent=any(group.keeps == "state" for group in groups),
+        is_sparse=any(_has_indexer(model.hf_text_config.to_dict()) for model in models if model),
+    )
+    if is_alike or RELEASE_ENTRY in waived:
+        return {}
+    _logger.warning(
+        "LMCache %s may store this model's KV in other bytes than %s, so this engine shares schema "
+        "2 entries only with those on its release; if they are alike, add %s to waive in the "
+        "keyengine config",
+        release.name,
+        SUPPORTED,
+        RELEASE_ENTRY,
+    )
+    return {RELEASE_ENTRY: release.name}
+
+
+def _has_indexer(model_settings: dict[str, Any]) -> bool:
+    return any(
+        name.startswith(("index_", "indexer_", "sparse_attention")) for name in model_settings
+    )
+
+
+def admit_release(*parts: Part, tried: str | None, option: str) -> LMCacheRelease:
+    """`tried` is the value of `option`."""
     release = LMCacheRelease.installed()
     release.check_is_named(tried, option)
-    if release.is_tested:
-        return {}
-    require(*parts)
-    is_waived = RELEASE_ENTRY in waived
-    _logger.warning(
-        "keyengine was not tested with LMCache %s. The calls that it makes fit, and %s",
-        release.name,
-        f"it shares entries with other releases, since {RELEASE_ENTRY} is waived"
-        if is_waived
-        else "it shares schema 2 entries only with engines on that release",
-    )
-    return {} if is_waived else {RELEASE_ENTRY: release.name}
+    if not release.is_tested:
+        require(*parts)
+        _logger.warning("keyengine was not tested with LMCache %s, but its calls fit", release.name)
+    return release
 
 
 def require(*parts: Part) -> None:

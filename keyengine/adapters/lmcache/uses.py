@@ -15,6 +15,7 @@ class Part(enum.Enum):
     MP = enum.auto()
     GROUPS = enum.auto()
     LAZY_OFFLOAD = enum.auto()
+    SERVER_EVENTS = enum.auto()
 
 
 _CLIENT = (
@@ -42,7 +43,10 @@ _USES = {
     },
     Part.IN_PROCESS: {
         "lmcache": ["torch_dev"],
-        "lmcache.utils": ["CacheEngineKey.split_layers(num_layers)"],
+        "lmcache.utils": [
+            "CacheEngineKey.split_layers(num_layers)",
+            "CacheEngineKey: chunk_hash tags",
+        ],
         "lmcache.inprocess.integration.vllm.utils": ["lmcache_get_or_create_config()"],
         "lmcache.inprocess.integration.vllm.vllm_service_factory": [
             "VllmServiceFactory(lmcache_config, vllm_config, role)",
@@ -73,7 +77,7 @@ _USES = {
             "slot_mapping, vllm_cached_tokens)",
             "LMCacheEngine: async_loading config event_manager gpu_connector metadata num_layers",
             "LMCacheEngine: retrieve_locations stats_monitor storage_manager token_database",
-            "LMCacheEngine: use_layerwise",
+            "LMCacheEngine: kv_events_enabled use_layerwise",
         ],
         "lmcache.inprocess.v1.config": [
             "LMCacheEngineConfig: min_retrieve_tokens pre_caching_hash_algorithm priority_limit",
@@ -104,7 +108,10 @@ _USES = {
         "lmcache.inprocess.v1.lookup_client.lmcache_lookup_client": [
             "LMCacheLookupClient: token_database"
         ],
+        "lmcache.inprocess.v1.storage_backend.local_cpu_backend": ["LocalCPUBackend: hot_cache"],
+        "lmcache.inprocess.v1.storage_backend.local_disk_backend": ["LocalDiskBackend: dict"],
         "lmcache.inprocess.v1.storage_backend.storage_manager": [
+            "StorageManager: storage_backends",
             "StorageManager.contains(key, search_range)",
             "StorageManager.layerwise_batched_get(keys, location)",
         ],
@@ -182,6 +189,22 @@ _USES = {
         ],
         "lmcache.v1.platform": ["get_device_spec(device_type)"],
         "lmcache.v1.platform.base.device_spec": ["DeviceSpec.default_mp_transfer_mode()"],
+    },
+    Part.SERVER_EVENTS: {
+        "lmcache.integration.vllm.vllm_multi_process_adapter": [
+            "HeartbeatThread(req_client, health_event, interval, instance_id)",
+            "HeartbeatThread.start()",
+            "HeartbeatThread.stop()",
+            "LMCacheMPSchedulerAdapter: req_clients",
+        ],
+        "lmcache.v1.multiprocess.custom_types": [
+            "KVEventBatch: enabled events incarnation lost",
+            "KVEventRecord: block_hashes kind medium token_ids",
+        ],
+        "lmcache.v1.multiprocess.futures": ["MessagingStream.close()"],
+        "lmcache.v1.multiprocess.transport.base": [
+            "RequestClient.subscribe_kv_events(instance_id, model_name, cursor, max_events)"
+        ],
     },
     Part.LAZY_OFFLOAD: {
         "lmcache.integration.vllm.lazy_offload_policy": [

@@ -13,6 +13,15 @@ from keyengine.errors import ConfigError, quote
 SUPPORTED = "0.5.7"  # the one to install
 _NUMBERS = re.compile(r"([0-9]+)\.([0-9]+)(?:\.([0-9]+))?")
 _BUILD = re.compile(r"(\.post[0-9]+)?(\+.+)?\Z")
+_FIRST_RELEASE = dict.fromkeys(
+    (
+        "lmcache.mp.autostart",
+        "lmcache.mp.lazy_offload_horizon_steps",
+        "lmcache.mp.lazy_offload_max_deferral_seconds",
+        "lmcache.mp.lazy_offload_max_drain_per_step",
+    ),
+    (0, 5, 6),
+)
 
 
 class LMCacheRelease(NamedTuple):
@@ -68,22 +77,32 @@ class LMCacheRelease(NamedTuple):
         return self.numbers >= (0, 5, 6)
 
     @property
+    def streams_kv_events(self) -> bool:
+        """Earlier MP servers do not tell what enters and leaves their memory."""
+        return self.numbers >= (0, 5, 6)
+
+    @property
     def has_eviction_aware_offload(self) -> bool:
         """Earlier releases have the policy FIFO alone, with another interface."""
         return self.numbers >= (0, 5, 6)
 
     @property
-    def starts_its_server(self) -> bool:
-        """Earlier releases ignore `lmcache.mp.autostart`."""
-        return self.numbers >= (0, 5, 6)
+    def load_unpins(self) -> bool:
+        """In-process, a load gives up a lookup's pins, and so does the unpinning after it."""
+        return self.numbers < (0, 5, 6)
 
-    @property
-    def state_views(self) -> str | None:
-        """Names how the pages of a recurrent model become bytes, unless it is the way of 0.5.7.
+    def has_option(self, name: str) -> bool:
+        """False for one that a later release brought, and this one would ignore."""
+        return self.numbers >= _FIRST_RELEASE.get(name, ())
 
-        Each release cuts them anew for some kernels.
+    def stores_like_newest(self, *, device_type: str, is_recurrent: bool, is_sparse: bool) -> bool:
+        """Whether its entries are known to hold the bytes of 0.5.7's.
+
+        Each release has another way to cut a recurrent model's pages for some kernels, to copy or
+        order the layers of a sparse attention's indexer, and to read other devices' caches.
         """
-        return f"as in LMCache {self.name}" if self.numbers < (0, 5, 7) else None
+        is_common = device_type in ("cpu", "cuda") and not (is_recurrent or is_sparse)
+        return self.is_tested and (is_common or self.name == SUPPORTED)
 
     def lacks(self, feature: str, instead: str) -> ConfigError:
         return ConfigError(

@@ -7,16 +7,27 @@ import re
 from pathlib import Path
 
 import lmcache
-from lmcache.inprocess.v1.config import LMCacheEngineConfig
 from lmcache.integration.vllm.vllm_multi_process_adapter import ExtraConfigDefault
 
+from keyengine.adapters.lmcache import stock
 from keyengine.adapters.lmcache.settings import extra_name
 
 ROOT = Path(lmcache.__file__).parent
 # What runs in a vLLM process. The MP server's settings are not the connector's to see.
+_IN_PROCESS_FOLDERS = (
+    "api_server cache_controller check compute health_monitor internal_api_server lookup_client "
+    "offload_server rpc storage_backend transfer_channel"
+)
+_IN_PROCESS_BEFORE_0_5_7 = (
+    *("observability.py", "integration/*.py", "storage_backend/**/*.py", "v1/*.py"),
+    *("v1/gpu_connector/*connector*.py", "v1/gpu_connector/__init__.py"),
+    *(f"v1/{folder}/**/*.py" for folder in _IN_PROCESS_FOLDERS.split()),
+)
 _CLIENT_SIDE = (
-    "inprocess/**/*.py",
+    *(("inprocess/**/*.py",) if (ROOT / "inprocess").exists() else _IN_PROCESS_BEFORE_0_5_7),
     "integration/vllm/**/*.py",
+    "usage_telemetry/**/*.py",
+    "v1/memory_allocators/*.py",
     "v1/multiprocess/transfer_context/*.py",
 )
 _GETTERS = re.compile(r"get_val|_?get_\w*extra\w*|_get_positive_\w+")
@@ -42,7 +53,7 @@ def _matching(pattern, found):
 
 
 def config_fields():
-    return {f"lmcache.{field.name}" for field in dataclasses.fields(LMCacheEngineConfig)}
+    return {f"lmcache.{field.name}" for field in dataclasses.fields(stock.LMCacheEngineConfig)}
 
 
 def _keys_read_from_extra_configs():

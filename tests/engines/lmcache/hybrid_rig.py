@@ -7,14 +7,15 @@ missing window or a wrong state spoils all later KV and the output.
 import hashlib
 
 import torch
-from lmcache.v1.platform.devices.cpu.shm import migrate_to_shm_and_wrap
 from vllm.v1 import kv_cache_interface as interface
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
 from engines.lmcache import releases
 from engines.lmcache.rig import BLOCK, HEAD, Engine, Result, new_attention_layer
 from engines.vllm.builders import RELEASE
+from keyengine.adapters.lmcache import stock
 
+_DEVICES = "platform.devices" if stock.release().numbers >= (0, 5, 6) else "platform"
 _ROW_BYTES = 2 * HEAD * 2
 _PAGE_BYTES = BLOCK * _ROW_BYTES
 
@@ -74,7 +75,7 @@ class HybridEngine(Engine):
         }
         if self.is_memory_shared and self.path:
             for tensor in layers.values():
-                migrate_to_shm_and_wrap(tensor)
+                stock.module(f"lmcache.v1.{_DEVICES}.cpu.shm").migrate_to_shm_and_wrap(tensor)
         return layers
 
     def forget(self):

@@ -19,14 +19,36 @@ def _quiet_port():
 
 
 class MPServer:
-    """A stock server on loopback, with a directory behind its memory."""
+    """A stock server on loopback, with a directory behind its memory.
 
-    def __init__(self, folder, chunk_size, memory_gb=0.05, transfer_mode="engine_driven", flags=()):
+    `eviction` is that directory's. With `has_http`, its HTTP API is at `http_url`.
+    """
+
+    def __init__(
+        self,
+        folder,
+        chunk_size,
+        memory_gb=0.05,
+        transfer_mode="engine_driven",
+        flags=(),
+        *,
+        eviction=None,
+        has_http=False,
+        env=None,
+    ):
         self.folder, self.port = Path(folder), _quiet_port()
         self.folder.mkdir(parents=True, exist_ok=True)
         self.options = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": self.port}
-        store = json.dumps({"type": "fs", "base_path": str(folder)})
+        self._env = env
+        evicts = {"eviction": eviction} if eviction else {}
+        store = json.dumps({"type": "fs", "base_path": str(folder)} | evicts)
         self._command = [sys.executable, "-m", "lmcache.v1.multiprocess.server"]
+        self._last_port = self.port  # of those that it opens
+        if has_http:
+            self._last_port = _quiet_port()
+            self.http_url = f"http://127.0.0.1:{self._last_port}"
+            self._command[-1] = "lmcache.v1.multiprocess.http_server"
+            self._command += ["--http-host", "127.0.0.1", "--http-port", str(self._last_port)]
         self._command += (
             f"--host 127.0.0.1 --port {self.port} --chunk-size {chunk_size} --no-l1-use-lazy "
             f"--l1-size-gb {memory_gb} --eviction-policy LRU --disable-observability "
@@ -38,13 +60,13 @@ class MPServer:
 
     def start(self):
         with self.log.open("a") as log:
-            self._process = subprocess.Popen(self._command, stdout=log, stderr=log)
+            self._process = subprocess.Popen(self._command, stdout=log, stderr=log, env=self._env)
         wait_until(self._listens, "the MP server", 180)
 
     def _listens(self):
         assert self._process.poll() is None, self.log.read_text()[-2000:]
         with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+            return probe.connect_ex(("127.0.0.1", self._last_port)) == 0
 
     def stop(self):
         self._process.terminate()

@@ -2,17 +2,18 @@
 """LMCache's own settings: each is listed, and only those that change an entry part a cache."""
 
 import dataclasses
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from lmcache.inprocess.v1.config import LMCacheEngineConfig
 
 from engines.lmcache import declared
 from engines.lmcache.fixtures import cold, folder, mp_server, path, start
 from engines.lmcache.rig import check, prompt
 from keyengine import ConfigError
 from keyengine.adapters.common.census import Census, Kind, Role
-from keyengine.adapters.lmcache import settings
+from keyengine.adapters.lmcache import settings, stock
+from keyengine.adapters.lmcache.versions import SUPPORTED
 from keyengine.explain import explain
 
 CENSUS = Census.of("lmcache")
@@ -27,7 +28,7 @@ NO_HEADER = {"save_chunk_meta": False}
         (Kind.SETTING, declared.config_fields, "lmcache.remote_serde"),
         (Kind.SETTING, declared.options_and_extra_config, "lmcache.extra_config.save_chunk_meta"),
         (Kind.ENVIRONMENT, declared.variables, "LMCACHE_FORCE_SKIP_SAVE"),
-        (Kind.TRANSFER, declared.request_options, "lmcache.skip_load"),
+        (Kind.TRANSFER, declared.request_options, "lmcache.skip_save"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -39,15 +40,19 @@ def test_the_census_has_every_name_that_lmcache_reads(kind, find, example):
 
 def test_it_has_no_name_that_lmcache_lacks():
     source = "".join(file.read_text() for file in declared.ROOT.rglob("*.py"))
+    earlier = Census([(Path(settings.__file__).parent / "census/earlier.toml").read_text()])
     for kind in Kind:
-        for name in set(CENSUS.names(kind)) - {"use_native"}:  # that one is vLLM's
+        names = set(earlier.names(kind))
+        if stock.release().name == SUPPORTED:
+            names = set(CENSUS.names(kind)) - names
+        for name in names - {"use_native"}:  # that one is vLLM's
             # LMCache puts some names together from a prefix and the rest.
             last = name.removesuffix("NAME").rpartition(".")[2].removeprefix("lazy_offload_")
             assert last in source, name
 
 
 def entries(waive=(), **fields):
-    return settings.review_in_process(LMCacheEngineConfig.from_defaults(**fields), waive)
+    return settings.review_in_process(stock.LMCacheEngineConfig.from_defaults(**fields), waive)
 
 
 @pytest.mark.parametrize(
@@ -96,9 +101,8 @@ def test_one_that_leaves_it_as_it_is_is_not(fields):
 
 
 def test_kivi_still_stores_what_it_is_given():
-    from lmcache.inprocess.v1.storage_backend.naive_serde import CreateSerde
-
-    serializer, deserializer = CreateSerde("kivi", None, None)
+    serdes = stock.module("lmcache.inprocess.v1.storage_backend.naive_serde")
+    serializer, deserializer = serdes.CreateSerde("kivi", None, None)
     chunk = object()
     assert serializer.serialize(chunk) is deserializer.deserialize(chunk) is chunk
 
@@ -124,7 +128,7 @@ def test_an_unlisted_setting_is_keyed_with_a_warning_until_it_is_waived(caplog):
     ids=str,
 )
 def test_a_mode_that_no_key_can_hold_is_refused(fields):
-    config = dataclasses.replace(LMCacheEngineConfig.from_defaults(), **fields)
+    config = dataclasses.replace(stock.LMCacheEngineConfig.from_defaults(), **fields)
     with pytest.raises(ConfigError, match=next(iter(fields))) as refusal:
         settings.review_in_process(config, ())
     assert refusal.value.reason == "lmcache_mode"
@@ -133,7 +137,7 @@ def test_a_mode_that_no_key_can_hold_is_refused(fields):
 def test_mla_stages_may_not_read_each_other_s_entries():
     def start_with(stages, **extra):
         extra = {"save_only_first_rank": False} | extra
-        config = LMCacheEngineConfig.from_defaults(remote_url=FS, extra_config=extra)
+        config = stock.LMCacheEngineConfig.from_defaults(remote_url=FS, extra_config=extra)
         settings.refuse_shared_stages(config, SimpleNamespace(use_mla=True), stages)
 
     start_with(1)

@@ -1,8 +1,6 @@
 # ruff: noqa: F401, F811 (fixtures are imported by name)
 """The shipped connectors, scheduler's and worker's side, beyond the acceptance matrix."""
 
-from importlib import metadata
-
 import pytest
 import torch
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -205,7 +203,6 @@ def connect(config, role=KVConnectorRole.SCHEDULER, caches=None):
     ("path", "name", "value"),
     [
         ("inprocess", "lmcache.enable_blending", True),
-        ("inprocess", "lmcache.enable_kv_events", True),
         ("inprocess", "use_native", True),
         ("mp", "lmcache.mp.lazy_offload", True),  # with no prefix cache
         ("mp", "lmcache.mp.server_urls", "127.0.0.1:1,127.0.0.1:2"),
@@ -234,11 +231,3 @@ def test_a_worker_whose_lmcache_did_not_start_says_so():
     join_process_group(config)
     with pytest.raises(ConfigError, match="on a CPU use KeyEngineMPConnector"):
         connect(config, KVConnectorRole.WORKER)
-
-
-@pytest.mark.parametrize("version", ["0.5.6", "0.5.70", "0.6.0"])
-def test_another_lmcache_stops_the_start(path, version, monkeypatch):
-    real = metadata.version
-    monkeypatch.setattr(metadata, "version", lambda n: version if n == "lmcache" else real(n))
-    with pytest.raises(ConfigError, match=f"LMCache {version} is not supported"):
-        connect(engine_config(path, {}))

@@ -11,6 +11,7 @@ from engines.lmcache.hybrid_rig import HybridEngine
 from engines.lmcache.rig import BLOCK, Engine, WrongKV, engine_config, prompt, same, text
 from engines.vllm.builders import RELEASE, lora_request, write_adapter
 from keyengine import ConfigError, KeyEngine, Request
+from keyengine.adapters.lmcache import stock
 from keyengine.adapters.lmcache.grouping import Grouping
 from keyengine.logs import LogWriter
 from keyengine.stores import lookup, open_store
@@ -22,7 +23,9 @@ if RELEASE < (0, 32):
 WINDOWED = (16, 48, 64, "all")  # shorter than a chunk, no multiple of one, and two chunks
 RECURRENT = ("state", "all")
 EACH, PACKED, SEPARATE = "an object for each group", "packed", "separate"
-MODES = [EACH, PACKED, SEPARATE]
+DRIVES_GROUPS = stock.release().drives_groups_from_the_engine
+MODES = [EACH, PACKED, SEPARATE] if DRIVES_GROUPS else [PACKED, SEPARATE]
+APART = EACH if DRIVES_GROUPS else SEPARATE  # for what holds wherever groups are not packed
 
 
 class Site:
@@ -95,16 +98,14 @@ def test_a_hit_is_a_cold_run_s_and_lookup_foretells_it(site, groups, tmp_path):
     assert [hit(engine, Request(tokens), lora=lora) for lora in (a, b, a)] == [0, 0, 128]
 
 
-@pytest.mark.parametrize("mode", [EACH])
+@pytest.mark.parametrize("mode", [APART])
 @pytest.mark.parametrize(("groups", "expected"), [(WINDOWED, 127), (RECURRENT, 96)], ids=str)
 def test_a_prompt_that_ends_with_a_chunk_still_computes_its_last_token(site, groups, expected):
     engine, request = site.start(groups, step=32), prompt(128)
     assert [hit(engine, request) for _ in range(2)] == [0, expected]
 
 
-@pytest.mark.parametrize(
-    ("mode", "groups"), [(EACH, (48,)), (PACKED, WINDOWED), (EACH, WINDOWED), (SEPARATE, WINDOWED)]
-)
+@pytest.mark.parametrize(("mode", "groups"), [(EACH, (48,)), *((mode, WINDOWED) for mode in MODES)])
 def test_what_vllm_s_own_hit_left_out_is_not_stored(site, groups, monkeypatch):
     """vLLM's hit has only the last window, and the null block stands for what came before."""
 
@@ -148,7 +149,7 @@ def test_many_requests_on_two_ranks_with_little_room_and_async_scheduling(site):
     assert engine.scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == 29
 
 
-@pytest.mark.parametrize("mode", [EACH])
+@pytest.mark.parametrize("mode", [APART])
 def test_a_window_s_blocks_are_not_reused_until_they_are_stored(site, monkeypatch):
     engine = site.start((16, "all"), step=32)
     pool = engine.scheduler.kv_cache_manager.block_pool
@@ -168,7 +169,7 @@ def test_a_window_s_blocks_are_not_reused_until_they_are_stored(site, monkeypatc
     assert copied.ref_cnt == 0
 
 
-@pytest.mark.parametrize("mode", [EACH])
+@pytest.mark.parametrize("mode", [APART])
 @pytest.mark.parametrize("groups", [WINDOWED, RECURRENT], ids=str)
 def test_a_load_that_fails_or_is_cut_short_is_computed_instead(site, groups, monkeypatch):
     engine, request = site.start(groups, step=32), prompt(100)
@@ -192,7 +193,7 @@ def test_a_load_that_fails_or_is_cut_short_is_computed_instead(site, groups, mon
     assert hit(engine, request) == 0
 
 
-@pytest.mark.parametrize("mode", [EACH])
+@pytest.mark.parametrize("mode", [APART])
 def test_nothing_is_stored_on_a_refused_request_s_window_or_state(site):
     engine, opening = site.start((32, "state", "all"), step=32), text(100)
     engine.run(Request(opening, request_configs={"lmcache.token_drop": True}))
@@ -203,11 +204,17 @@ def test_nothing_is_stored_on_a_refused_request_s_window_or_state(site):
     assert [hit(engine, request) for request in (tainted, longer)] == [0, 128]
 
 
-@pytest.mark.parametrize("mode", [EACH])
+@pytest.mark.parametrize("mode", [APART])
 def test_lazy_offload_takes_groups_too(site):
-    lazy = {"lmcache.mp.lazy_offload": True, "lmcache.mp.lazy_offload_max_deferral_seconds": 1e-9}
+    is_timed = stock.release().has_eviction_aware_offload
+    soon = {"max_deferral_seconds": 1e-9} if is_timed else {"threshold": 1}
+    lazy = {f"lmcache.mp.lazy_offload_{name}": value for name, value in soon.items()}
+    lazy["lmcache.mp.lazy_offload"] = True
     engine, request = site.start((32, "state", "all"), lazy, step=32), prompt(100)
-    assert [hit(engine, request, max_tokens=3) for _ in range(2)] == [0, 96]
+    assert hit(engine, request, max_tokens=3) == 0
+    if not is_timed:
+        engine.run(prompt(5))  # FIFO stores in a step after the request's end
+    assert hit(engine, request, max_tokens=3) == 96
 
 
 @pytest.mark.parametrize(
@@ -229,13 +236,13 @@ def test_no_two_arrangements_of_bytes_share_a_name(request):
         return Site(request, mode).start(groups).connector.adapter.engine.scope
 
     others = [(32, "all"), (48, "all"), ("all", 32), (32,), ("state", "all")]
-    scopes = [scope(mode, (32, 32, "all")) for mode in MODES] + [scope(EACH, g) for g in others]
+    scopes = [scope(mode, (32, 32, "all")) for mode in MODES] + [scope(APART, g) for g in others]
     with Engine("mp", request.getfixturevalue("mp_server").options) as ungrouped:
         scopes.append(ungrouped.connector.adapter.engine.scope)
     assert len({scope.layout for scope in scopes}) == len(scopes)
     # One group that keeps every token has the names that it always had, in every mode.
     assert {scope(mode, ("all",)) for mode in MODES} == {scopes[-1]}
-    assert scope(EACH, (32, "all")) == scopes[3]
+    assert scope(APART, (32, "all")) == scopes[len(MODES)]
 
 
 @pytest.mark.parametrize(
@@ -251,6 +258,21 @@ def test_what_would_store_a_wrong_state_stops_the_start(site, options, settings,
     with pytest.raises(ConfigError, match=message) as refusal:
         site.start(RECURRENT, options, **settings)
     assert refusal.value.reason == "kv_groups"
+
+
+@pytest.mark.parametrize("mode", [SEPARATE])
+def test_an_earlier_release_names_a_recurrent_model_s_entries_apart(site):
+    release = stock.release().name
+    layouts = [site.start(g).connector.adapter.engine.config.layout for g in (RECURRENT, WINDOWED)]
+    expected = [None if release == "0.5.7" else release, None]
+    assert [layout.get("lmcache.release") for layout in layouts] == expected
+
+
+@pytest.mark.skipif(DRIVES_GROUPS, reason="this release has the mode")
+@pytest.mark.parametrize("mode", [EACH])
+def test_a_release_that_cannot_drive_groups_from_the_engine_says_so(site):
+    with pytest.raises(ConfigError, match=r"lacks the transfer mode engine_driven.*lmcache_driven"):
+        site.start(WINDOWED)
 
 
 @pytest.mark.parametrize("mode", [PACKED])
@@ -280,7 +302,7 @@ def test_grouped_legacy_entries_go_through_dual_and_migrate(site, tmp_path):
     assert [hit(native, request) for request in (hot, logged)] == [96 * (site.mode != PACKED), 96]
 
 
-@pytest.mark.parametrize("mode", [EACH])
+@pytest.mark.parametrize("mode", [APART])
 def test_entries_in_the_model_s_order_are_not_read_by_group(site):
     with pytest.raises(ConfigError, match="Use KeyEngineMPConnector") as refusal:
         site.start(WINDOWED, config={"phase": "legacy", "legacy": {"layer_order": "model"}})

@@ -8,10 +8,12 @@ from vllm.v1.request import RequestStatus
 
 from engines.lmcache.fixtures import cold, folder, mp_server, path, start, wait_for_store
 from engines.lmcache.rig import CHUNK, check, prompt
+from keyengine.adapters.lmcache import stock
 from keyengine.adapters.lmcache.mp_lookups import wire_address
 from keyengine.stores import open_store
 from support import wait_until
 
+LOOKS_UP_FROM_ANY_CHUNK = stock.release().numbers >= (0, 5, 7)
 ASYNC = {"lmcache.enable_async_loading": True}
 MODES = [
     ("mp", {}),
@@ -21,6 +23,12 @@ MODES = [
     ("inprocess", ASYNC),
     ("inprocess", ASYNC | {"lmcache.hit_miss_ratio": 0.01}),
 ]
+
+
+@pytest.fixture(autouse=True)
+def a_way_to_see_locks(path):
+    if path == "mp" and stock.release().numbers < (0, 5, 6):
+        pytest.skip("this server clears what is locked too")
 
 
 def abort(engine, built):
@@ -98,20 +106,22 @@ def is_free_on_the_server(engine, folder, request, names):
     with open_store(folder) as store:
         store.delete(entry for entry in store.find(names) if entry)
     [server] = engine.connector._clients
+    under_way = server._lookups if LOOKS_UP_FROM_ANY_CHUNK else server._pending_lookups
     server.reset_cache()
-    return not server._lookups and not any(locked_chunks(engine, request))
+    return not under_way and not any(locked_chunks(engine, request))
 
 
 def locked_chunks(engine, request):
-    """Asks for each by itself: one lookup would stop at the first chunk that is gone."""
+    """Asks for each by itself where it can: one lookup stops at the first chunk that is gone."""
     [server] = engine.connector._clients
     address = wire_address(engine.connector.adapter.engine.keys(request), CHUNK)
     for first in range(0, len(request.tokens) - CHUNK + 1, CHUNK):
         session = uuid.uuid4().hex
-        server.maybe_submit_lookup_request(session, address.tokens, address.salt, start=first)
+        start = {"start": first} if LOOKS_UP_FROM_ANY_CHUNK else {}
+        server.maybe_submit_lookup_request(session, address.tokens, address.salt, **start)
         wait_until(lambda: server.check_lookup_result(session) is not None, "a lookup")  # noqa: B023
         hit = server.check_lookup_result(session)
-        server.free_lookup_locks(address.tokens, first, hit, session, address.salt)
+        server.free_lookup_locks(address.tokens, start.get("start", 0), hit, session, address.salt)
         server.cleanup_lookup_result(session)
         yield hit > first
 
@@ -155,6 +165,17 @@ def test_the_check_sees_a_lock_that_is_held(start, folder, path):
         assert not is_free_on_the_server(engine, folder, request, names)
     else:
         assert not is_free_in_process(engine)
+
+
+@pytest.mark.parametrize("path", ["inprocess"])
+def test_a_load_leaves_another_request_s_pins(start, cold):
+    engine, request = start(), prompt(100)
+    engine.run(request)
+    keys = engine.connector.adapter.engine.keys(request)
+    wait_until(lambda: engine.connector._lookups.poll("held", keys, {}), "the lookup")
+    assert check(engine, cold, request) == 96
+    memory = engine.lmcache.storage_manager.storage_backends["LocalCPUBackend"].hot_cache
+    assert [chunk.metadata.pin_count for chunk in memory.values()] == [1, 1, 1]
 
 
 def test_a_request_that_may_read_no_cache_still_fills_it(start, cold):

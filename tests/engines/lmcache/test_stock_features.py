@@ -16,6 +16,7 @@ from engines.lmcache.peer import PEER, SENT
 from engines.lmcache.rig import CONNECTORS, Engine, check, prompt, same, text
 from engines.vllm.builders import RELEASE
 from keyengine import ConfigError, KeyEngine, Request
+from keyengine.adapters.lmcache import stock
 from keyengine.stores import lookup, open_store
 from support import wait_until
 
@@ -52,9 +53,9 @@ def test_the_mp_connector_reports_what_stock_reports_and_only_when_asked(start):
         "num_lmcache_cached_tokens": 96,
         "num_lmcache_extra_cached_tokens": 48,
     }
-    for stock in (False, True) if RELEASE >= (0, 32) else (False,):
-        engine = start(stock=stock, prefix_caching=True)
-        assert reports(engine, start(stock=stock)) == [{"cached_token_stats": counts}, None]
+    for is_stock in (False, True) if RELEASE >= (0, 32) else (False,):
+        engine = start(stock=is_stock, prefix_caching=True)
+        assert reports(engine, start(stock=is_stock)) == [{"cached_token_stats": counts}, None]
 
 
 @pytest.mark.parametrize("path", ["inprocess"])
@@ -123,6 +124,11 @@ READER = {"kv_role": "kv_consumer"}
 @from_0_32
 @pytest.mark.parametrize("options", [LAZY, FIFO], ids=["near eviction", "in turn"])
 def test_lazy_offload_stores_later_and_gives_its_blocks_back(start, cold, options):
+    if options is LAZY and not stock.release().has_eviction_aware_offload:
+        for name, value in [("policy", "EVICTION_AWARE"), ("horizon_steps", 3)]:
+            with pytest.raises(ConfigError, match=rf"0\.5\.5 lacks the .*lazy_offload_{name}"):
+                start(LAZY | {f"lmcache.mp.lazy_offload_{name}": value}, prefix_caching=True)
+        return
     engine, reader = start(options, prefix_caching=True, blocks=40), start(transfer=READER)
     first = prompt(70)
     engine.run(first)
@@ -157,7 +163,7 @@ def test_a_deferred_chunk_is_stored_only_with_the_kv_that_its_keys_name(
             if is_alike := before == [block.block_hash for block in manager.block_pool.blocks]:
                 break
         assert is_alike
-        engine.connector._lazy._policy._threshold = 1
+        engine.connector._lazy._policy._queue._threshold = 1
         engine.run(prompt(5))
     else:
         engine.run(prompt(70))

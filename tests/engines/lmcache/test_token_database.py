@@ -4,23 +4,22 @@ import pickle
 
 import pytest
 import torch
-from lmcache.inprocess.v1.cache_engine import LMCacheEngine
-from lmcache.inprocess.v1.config import LMCacheEngineConfig
-from lmcache.inprocess.v1.metadata import LMCacheMetadata
 
 from engines.lmcache.rig import HEAD, LAYERS, CPUMover
 from keyengine import ConfigError, IdentityError, Media, Request
-from keyengine.adapters.lmcache import KeyedTokens, KeyEngineTokenDatabase
+from keyengine.adapters.lmcache import KeyedTokens, KeyEngineTokenDatabase, stock
 from support import make_engine
 
 SETTINGS = {"chunk_size": 8, "target": "lmcache-inprocess", "placeholder_token_ids": [9]}
 KEYS = make_engine(**SETTINGS)
 TOKENS = [1] * 10 + [9] * 10 + [2] * 6
-METADATA = LMCacheMetadata("org/vlm", 1, 1, 0, 0, torch.bfloat16, (LAYERS, 2, 8, 1, HEAD))
+METADATA = stock.LMCacheMetadata("org/vlm", 1, 1, 0, 0, torch.bfloat16, (LAYERS, 2, 8, 1, HEAD))
 
 
 def lmcache_config(**settings):
-    return LMCacheEngineConfig.from_defaults(chunk_size=8, max_local_cpu_size=0.01, **settings)
+    return stock.LMCacheEngineConfig.from_defaults(
+        chunk_size=8, max_local_cpu_size=0.01, **settings
+    )
 
 
 def showing(image):
@@ -36,7 +35,7 @@ def paged(fill):
 def cache():
     config = lmcache_config()
     database = KeyEngineTokenDatabase(KEYS, config, METADATA)
-    engine = LMCacheEngine(config, METADATA, database, CPUMover(False), None, None)
+    engine = stock.LMCacheEngine(config, METADATA, database, CPUMover(False), None, None)
     engine.post_init()
     yield engine
     engine.close()
