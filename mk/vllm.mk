@@ -7,7 +7,7 @@ VLLM_TESTS := -W ignore::DeprecationWarning \
 	tests/engines/vllm tests/engines/lmcache tests/e2e_mm/test_vllm_lmcache.py
 
 test-vllm-lmcache: .venvs/engines/.ready
-	$(VLLM_TEST_ENV) .venvs/engines/bin/python -m pytest $(VLLM_TESTS)
+	$(VLLM_TEST_ENV) .venvs/engines/bin/python -m pytest $(VLLM_TESTS) tests/engines/routers
 
 # The same tests, with the census, on each earlier release. `make test-vllm-0.33` runs one.
 test-vllm-old: $(OLD_VLLM_TARGETS)

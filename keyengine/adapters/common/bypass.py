@@ -22,9 +22,9 @@ class Bypasses:
             self._counts[error.reason] += 1
             count = self._counts[error.reason]
         if is_worth_logging(count):
-            which = "" if request_id is None else f" (id {printable(request_id)})"
+            which = "a request" if request_id is None else f"request {printable(request_id)}"
             _logger.warning(
-                "request %d to bypass the cache for %s%s: %s", count, error.reason, which, error
+                "%s bypasses the cache (%s, %d so far): %s", which, error.reason, count, error
             )
 
     @property

@@ -5,6 +5,7 @@ and hashes under a session's name.
 """
 
 import secrets
+import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,6 +30,8 @@ class Admission:
     local_tokens: int = 0
     matched_tokens: int = 0
     loaded_tokens: int = 0
+    loaded_schema: int | None = None
+    lookups_began: float | None = None  # while they are under way
     offered: int = 0
     is_allocated: bool = False
     has_run: bool = False
@@ -54,6 +57,8 @@ class Admission:
         for keys in self.reads:
             if keys.schema in self.hits or not self._needs(keys):
                 continue
+            if not self.asked:
+                self.lookups_began = time.monotonic()
             self.asked.add(keys.schema)
             hit = lookups.poll(self.session(keys), keys, options)
             if hit is None:

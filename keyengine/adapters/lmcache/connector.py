@@ -4,13 +4,19 @@ Both load while the request waits. vLLM runs it, and offers its blocks to others
 rank has reported its load. So no KV is ever computed on a load that failed.
 """
 
+from contextlib import suppress
 from typing import Any
 
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 
+from keyengine.adapters.lmcache.grouping import Grouping
 from keyengine.adapters.lmcache.planner import Planner
 from keyengine.adapters.vllm import VLLMAdapter
+from keyengine.adapters.vllm.block_events import BlockEvents, publishes_events
+from keyengine.adapters.vllm.metrics import Series, Stats
 from keyengine.adapters.vllm.options import Options
+from keyengine.adapters.vllm.releases import Release
 from keyengine.config import read_settings
 
 
@@ -21,7 +27,10 @@ class PlannedConnector(KVConnectorBase_V1):
         super().__init__(vllm_config, role, kv_cache_config)
         self._is_scheduler = role == KVConnectorRole.SCHEDULER
         self._block_size: int = vllm_config.cache_config.block_size
+        self._caches = kv_cache_config
+        self._publishes_events = publishes_events(vllm_config)
         self._failed_blocks: set[int] = set()  # the worker's side adds to it
+        self._sends_empty_stats = Release.installed().stats_need_a_worker
 
     @property
     def adapter(self) -> VLLMAdapter:
@@ -50,6 +59,44 @@ class PlannedConnector(KVConnectorBase_V1):
         if self._is_scheduler:
             self.adapter.prefix_cache_was_reset()
         return None
+
+    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
+        if self._planner.tier is not None:
+            self._planner.tier.bind(gpu_block_pool)
+
+    def take_events(self) -> list[Any]:
+        tier = self._planner.tier if self._is_scheduler else None
+        return [] if tier is None else tier.take_events()
+
+    @property
+    def _reporting_ranks(self) -> int:
+        parallel = self._vllm_config.parallel_config
+        # Under an external launcher each rank has a scheduler of its own.
+        is_alone = parallel.distributed_executor_backend == "external_launcher"
+        return 1 if is_alone else int(parallel.world_size)
+
+    def _block_events(self, grouping: Grouping) -> BlockEvents:
+        """Routers follow the group that keeps every token."""
+        keeps = [group.keeps for group in grouping.groups]
+        number = keeps.index("all") if "all" in keeps else 0
+        block_size = grouping.groups[number].block_size
+        return BlockEvents(self._vllm_config, self._caches, number, block_size)
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        if self._is_scheduler:
+            return self._planner.tally.take()
+        return Stats() if self._sends_empty_stats else None
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *args: Any, **kwargs: Any) -> Series:
+        # `MultiConnector` finds the class that reads our statistics only by a registered name.
+        with suppress(ValueError):  # it has one already
+            KVConnectorFactory.register_connector(cls.__name__, cls.__module__, cls.__name__)
+        return Series(*args, **kwargs)
 
 
 def waived_names(vllm_config: Any) -> list[str]:

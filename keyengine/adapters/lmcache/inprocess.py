@@ -14,8 +14,10 @@ from keyengine.adapters.common.spelling import those_set
 from keyengine.adapters.lmcache import stock, trials
 from keyengine.adapters.lmcache.connector import PlannedConnector, waived_names
 from keyengine.adapters.lmcache.figures import in_process_figures
+from keyengine.adapters.lmcache.grouping import Grouping
 from keyengine.adapters.lmcache.inprocess_loads import Loader, slots_of
 from keyengine.adapters.lmcache.inprocess_lookups import InProcessLookups
+from keyengine.adapters.lmcache.inprocess_tier import InProcessTier, Moves, watch_back_ends
 from keyengine.adapters.lmcache.kv_groups import refuse_partial_kv
 from keyengine.adapters.lmcache.planner import Planner
 from keyengine.adapters.lmcache.settings import (
@@ -24,11 +26,11 @@ from keyengine.adapters.lmcache.settings import (
     review_in_process,
     unsupported,
 )
+from keyengine.adapters.lmcache.tier import Changes
 from keyengine.adapters.lmcache.token_database import ChainDatabase, blank_tokens, settings_of
 from keyengine.adapters.lmcache.transfers import Policy, Transfer
 from keyengine.adapters.lmcache.uses import Part
 from keyengine.adapters.vllm import VLLMAdapter
-from keyengine.adapters.vllm.options import Options
 from keyengine.errors import ConfigError
 from keyengine.targets.lmcache_inprocess import address_of
 
@@ -45,12 +47,9 @@ class KeyEngineConnector(PlannedConnector):
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any = None) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        trial = trials.admit(
-            Part.TOKEN_DATABASE,
-            Part.IN_PROCESS,
-            tried=Options.read(vllm_config).try_lmcache,
-            waived=waived_names(vllm_config),
-        )
+        parts = (Part.TOKEN_DATABASE, Part.IN_PROCESS)
+        waived = waived_names(vllm_config)
+        trial = trials.admit_connector(vllm_config, kv_cache_config, waived, *parts)
         refuse_partial_kv(vllm_config, kv_cache_config)
         config = _resolved_config(vllm_config)
         settings = _checked_settings(vllm_config, config, trial)
@@ -60,11 +59,15 @@ class KeyEngineConnector(PlannedConnector):
             _check_started(self._lmcache.lookup_client)
             self._lookups = InProcessLookups(self._lmcache)
             policy = _policy(vllm_config.kv_transfer_config, config)
-            self._planner = Planner(adapter, self._lookups, policy, self._block_size)
+            grouping = Grouping.plain(self._block_size, config.chunk_size)
+            tier = self._start_tier(adapter, grouping) if self._publishes_events else None
+            self._planner = Planner(adapter, self._lookups, policy, grouping, tier)
         else:
             self._lmcache = stock.LMCacheConnectorV1Impl(vllm_config, role, self)
             engine = _check_started(self._lmcache.lmcache_engine)
             engine.token_database = ChainDatabase(config, engine.metadata)
+            engine.kv_events_enabled = False  # nobody would collect them, and they hold no tokens
+            self._changes = Changes()
             self._loader = Loader(self._lmcache, self._block_size)
             self._loads: list[Transfer] = []
             self._loaded: set[str] = set()
@@ -74,6 +77,10 @@ class KeyEngineConnector(PlannedConnector):
         """Layerwise transfers wait between layers, which a whole-model graph cannot hold."""
         stated = extra_config.get("use_layerwise") or extra_config.get("lmcache.use_layerwise")
         return bool(stated or stock.lmcache_get_or_create_config().use_layerwise)
+
+    def _start_tier(self, adapter: VLLMAdapter, grouping: Grouping) -> InProcessTier:
+        copies = 1 if adapter.engine.config.mla else self._reporting_ranks
+        return InProcessTier(adapter, self._block_events(grouping), copies)
 
     def build_connector_meta(self, scheduler_output: Any) -> _Metadata:
         step = self._planner.step(scheduler_output)
@@ -87,8 +94,20 @@ class KeyEngineConnector(PlannedConnector):
         admission = self._planner.finish(request)
         return False, in_process_figures(request, admission, self._lmcache.config)
 
+    def update_connector_output(self, connector_output: Any) -> None:
+        tier = self._planner.tier
+        if tier is not None and (moves := connector_output.kv_connector_worker_meta):
+            for placed, copies in moves.gained:
+                tier.changes.add(placed, copies)
+
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self._lmcache.register_kv_caches(kv_caches)
+        if self._publishes_events:
+            watch_back_ends(self._lmcache.lmcache_engine, self._changes)
+
+    def build_connector_worker_meta(self) -> Moves | None:
+        gained = self._changes.take()
+        return Moves(list(gained.items())) if gained else None
 
     def bind_connector_metadata(self, connector_metadata: _Metadata) -> None:
         for session in connector_metadata.unpins:

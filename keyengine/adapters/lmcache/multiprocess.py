@@ -22,6 +22,7 @@ from keyengine.adapters.lmcache.mp_lookups import LookupsOnAll, MPLookups
 from keyengine.adapters.lmcache.mp_pins import Pins
 from keyengine.adapters.lmcache.mp_probe import check_packing
 from keyengine.adapters.lmcache.mp_servers import LAZY_OFFLOAD, Servers
+from keyengine.adapters.lmcache.mp_tier import MPTier, Server
 from keyengine.adapters.lmcache.mp_views import (
     Views,
     check_objects,
@@ -61,11 +62,10 @@ class KeyEngineMPConnector(PlannedConnector):
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any = None) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._caches = kv_cache_config
         self._option = vllm_config.kv_transfer_config.get_from_extra_config
         options = vllm_config.kv_transfer_config.kv_connector_extra_config
         waived = waived_names(vllm_config)
-        trial = trials.admit(Part.MP, tried=Options.read(vllm_config).try_lmcache, waived=waived)
+        trial = trials.admit_connector(vllm_config, kv_cache_config, waived, Part.MP)
         self._entries = review_mp(options, waived)
         self._entries.layout.update(trial)
         self._groups = read_groups(vllm_config, kv_cache_config)
@@ -88,6 +88,10 @@ class KeyEngineMPConnector(PlannedConnector):
 
     def shutdown(self) -> None:
         self._at_shutdown.close()
+
+    @property
+    def _is_engine_driven(self) -> bool:
+        return mp_objects.transfer_mode(self._vllm_config) == mp_objects.ENGINE_DRIVEN
 
     def _settings(self, client: Any) -> dict[str, Any]:
         """What LMCache decides of the keyengine config. It is that of the first server."""
@@ -140,7 +144,8 @@ class KeyEngineMPConnector(PlannedConnector):
             stores=self._vllm_config.kv_transfer_config.is_kv_producer,
             stores_decode=self._option("lmcache.mp.save_decode_cache", False),
         )
-        self._planner = Planner(adapter, self._lookups, policy, self._grouping)
+        self._tier = self._start_tier(adapter, undo) if self._publishes_events else None
+        self._planner = Planner(adapter, self._lookups, policy, self._grouping, self._tier)
         self._prefetches = self._option("lmcache.mp.eager_prefetch", False)
         self._finished: list[Admission] = []
         self._storing: dict[str, Admission] = {}
@@ -148,12 +153,19 @@ class KeyEngineMPConnector(PlannedConnector):
         self._pins: Pins | None = None
         self._lazy: LazyStores | None = None
 
+    def _start_tier(self, adapter: VLLMAdapter, undo: ExitStack) -> MPTier:
+        servers = [
+            Server(client.req_clients[url], self._servers.names_on(adapter.engine.config, at))
+            for at, (url, client) in enumerate(zip(self._servers.urls, self._clients, strict=True))
+        ]
+        blocks = self._block_events(self._grouping)
+        tier = MPTier(adapter, blocks, servers, _models_of, is_engine_driven=self._is_engine_driven)
+        undo.callback(tier.close)
+        return tier
+
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
-        parallel = self._vllm_config.parallel_config
-        # Under an external launcher each rank has a scheduler of its own.
-        is_alone = parallel.distributed_executor_backend == "external_launcher"
-        ranks = 1 if is_alone else parallel.world_size
-        self._pins = Pins(gpu_block_pool, self._grouping, ranks)
+        super().bind_gpu_block_pool(gpu_block_pool)
+        self._pins = Pins(gpu_block_pool, self._grouping, self._reporting_ranks)
         if self._option(LAZY_OFFLOAD, False):
             options = self._vllm_config.kv_transfer_config.kv_connector_extra_config
             self._lazy = LazyStores(options, gpu_block_pool, self._grouping)
@@ -181,6 +193,8 @@ class KeyEngineMPConnector(PlannedConnector):
             self._end_sessions(admission)
         closed = [session for done in (*step.preempted, *finished) for session in done.sessions]
         stores, tickets = self._stores_now(step.stores, closed, scheduler_output)
+        if self._tier is not None:
+            self._tier.sent(stores)
         closed += self._closed
         self._closed = []
         return Orders(
@@ -228,11 +242,14 @@ class KeyEngineMPConnector(PlannedConnector):
                     self._lookups.end_session(store.session)
                     self._closed.append(store.session)
 
-    def has_pending_push_work(self) -> bool:
-        """Keeps an idle engine stepping until its pins are gone."""
+    def has_pending_block_frees(self) -> bool:
+        """So vLLM waits for our pins, and preempts nobody for them."""
         return self._is_scheduler and bool(self._pins)
 
-    has_pending_block_frees = has_pending_push_work  # so vLLM waits, and preempts nobody for them
+    def has_pending_push_work(self) -> bool:
+        """Keeps an idle engine stepping."""
+        tier = self._tier if self._is_scheduler else None
+        return self.has_pending_block_frees() or (tier is not None and tier.awaits_report)
 
     def _end_sessions(self, admission: Admission) -> None:
         for session in admission.sessions:
@@ -262,9 +279,8 @@ class KeyEngineMPConnector(PlannedConnector):
         check_same_memory(views, kv_caches)
 
     def _check_server(self, views: Views) -> None:
-        is_engine_driven = mp_objects.transfer_mode(self._vllm_config) == mp_objects.ENGINE_DRIVEN
-        check_objects(views, self._grouping, one_for_each_part=is_engine_driven)
-        if is_engine_driven:
+        check_objects(views, self._grouping, one_for_each_part=self._is_engine_driven)
+        if self._is_engine_driven:
             return
         check_states_are_dense(views, self._grouping)
         if self._servers.is_first_on_its_server:

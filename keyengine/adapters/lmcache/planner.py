@@ -3,6 +3,7 @@
 Every transfer takes its keys from the request's one tracker.
 """
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,9 +14,11 @@ from keyengine.adapters.lmcache.grouping import Grouping, Run
 from keyengine.adapters.lmcache.releases import reads_no_external_kv
 from keyengine.adapters.lmcache.settings import check_request_options
 from keyengine.adapters.lmcache.store_limits import allowed_tokens, final_tokens, whole_chunks
+from keyengine.adapters.lmcache.tier import Tier
 from keyengine.adapters.lmcache.transfers import Lookups, Policy, Transfer
 from keyengine.adapters.vllm import RequestKeys, VLLMAdapter
 from keyengine.adapters.vllm.interface import VLLMRequest
+from keyengine.adapters.vllm.metrics import Tally
 from keyengine.adapters.vllm.requests import lmcache_options
 from keyengine.errors import IdentityError
 from keyengine.key import KeyChain
@@ -38,9 +41,16 @@ class Planner:
     """`blocks` describes the engine's KV groups, or is the block size of its only, plain one."""
 
     def __init__(
-        self, adapter: VLLMAdapter, lookups: Lookups, policy: Policy, blocks: Grouping | int
+        self,
+        adapter: VLLMAdapter,
+        lookups: Lookups,
+        policy: Policy,
+        blocks: Grouping | int,
+        tier: Tier | None = None,
     ) -> None:
         self.adapter = adapter
+        self.tally = Tally(adapter)
+        self.tier = tier
         self._lookups = lookups
         self._policy = policy
         self._config = adapter.engine.config
@@ -57,6 +67,9 @@ class Planner:
         admission = self._admit(request, local_tokens)
         if not admission.look_up(self._lookups, lmcache_options(request)):
             return None
+        if admission.lookups_began is not None:
+            self.tally.count_lookup(time.monotonic() - admission.lookups_began)
+            admission.lookups_began = None
         if not admission.reads:
             return 0
         policy = self._policy
@@ -82,6 +95,9 @@ class Planner:
         admission.is_allocated = True
         admission.stored = dict(admission.hits)
         admission.loaded_tokens = external_tokens
+        for keys in admission.reads:
+            if self.tier is not None and keys.schema in admission.hits:
+                self.tier.looked_up(request, keys, admission.hits[keys.schema])
         if not external_tokens:
             admission.settle(self._lookups)
         elif external_tokens < admission.matched_tokens and not self._grouping.is_plain:
@@ -90,6 +106,7 @@ class Planner:
             admission.settle(self._lookups)
         else:
             keys = admission.best()
+            admission.loaded_schema = keys.schema
             start = admission.local_tokens
             end = next(end for _, end in keys.spans if end >= start + external_tokens)
             run = Run(start, end, self._grouping.up_to(blocks, end))
@@ -152,16 +169,25 @@ class Planner:
     def _follow(self, admission: Admission, scheduled: Scheduled, output: Any) -> None:
         tracked = self._requests[admission.request_id]
         if scheduled.starts:
-            if not admission.has_run and self._tables.stands_on_foreign_kv(admission, scheduled):
-                admission.is_foreign = True
-                tracked.keys.count_bypass(_foreign_kv())
-            admission.has_run = True
+            if not admission.has_run:
+                self._note_first_step(admission, scheduled)
             # A streaming request starts anew with each part, and a part brings its own options.
             admission.is_foreign |= self._has_refused_options(tracked)
         self._tables.follow(admission, scheduled)
         if self._grouping.has_state:
             prompt_tokens = tracked.request.num_prompt_tokens
             self._tables.note_states(admission, scheduled, output, prompt_tokens)
+
+    def _note_first_step(self, admission: Admission, scheduled: Scheduled) -> None:
+        admission.has_run = True
+        keys = self._requests[admission.request_id].keys
+        if self._tables.stands_on_foreign_kv(admission, scheduled):
+            admission.is_foreign = True
+            keys.count_bypass(_foreign_kv())
+        # Only now is it known how much of the load arrived.
+        loaded = min(admission.loaded_tokens, scheduled.computed - admission.local_tokens)
+        if loaded > 0 and admission.loaded_schema is not None:
+            self.tally.count_hit(admission.loaded_schema, loaded)
 
     def _has_refused_options(self, tracked: _Tracked) -> bool:
         try:
@@ -192,6 +218,8 @@ class Planner:
             for run in self._grouping.storable(wanted, admission.state_ends):
                 stores.append(_transfer(request, admission, chain, run))
                 admission.has_stored = True
+                if self.tier is not None:
+                    self.tier.describe(request, chain, run.start, run.end)
         return stores
 
     def _floor(self, tokens: int) -> int:

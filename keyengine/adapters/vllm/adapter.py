@@ -95,6 +95,7 @@ def _warn_of_media_ids(model: Any, engine: KeyEngine) -> None:
     if takes_media and model.model != engine.config.model:
         _logger.warning(
             "vLLM hashes the model's path into each media id, so from its first media item on a "
-            "prompt is shared only with engines that load the model from %s; mount each copy there",
+            "prompt is shared only with engines that load the model from %s; mount each copy "
+            "there, and run all engines online or all with HF_HUB_OFFLINE",
             printable(model.model),
         )

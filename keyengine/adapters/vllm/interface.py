@@ -30,6 +30,7 @@ class VLLMRequest(Protocol):
 
     request_id: str
     all_token_ids: Sequence[int]
+    block_hashes: Sequence[bytes]  # for events alone: no key is made from them
     num_tokens: int
     num_prompt_tokens: int
     num_computed_tokens: int

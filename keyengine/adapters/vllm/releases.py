@@ -39,6 +39,11 @@ class Release(NamedTuple):
         return self >= (0, 32)
 
     @property
+    def stats_need_a_worker(self) -> bool:
+        """Earlier releases ask a connector's scheduler side only when its worker has answered."""
+        return self < (0, 32)
+
+    @property
     def rocm_packs_keys_by_default(self) -> bool:
         """Later releases keep ROCm's own attention kernel away from connectors."""
         return (0, 18) < self < (0, 32)

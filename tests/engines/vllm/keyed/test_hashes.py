@@ -127,7 +127,7 @@ def test_a_bypass_is_logged_with_the_time_the_level_and_the_request_s_id(monkeyp
     of_vllm.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(message)s"))
     monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [of_vllm])
     keyed().run(prompt(40, request_configs=SHIFTED), request_id="chat-7")
-    line = r"WARNING.*\d\d:\d\d:\d\d.*refused_field \(id chat-7\).*mrope_position_delta"
+    line = r"WARNING.*\d\d:\d\d:\d\d.*chat-7 bypasses.*refused_field.*mrope_position_delta"
     assert re.search(line, written.getvalue())
 
 
