@@ -23,7 +23,6 @@ from keyengine.targets.lmcache_inprocess import InProcessAddress, address_of
 
 _logger = logging.getLogger("keyengine")
 _LOOKUP_FIELD = "keyengine.chain"
-TokenDatabase: Any = stock.TokenDatabase
 CacheEngineKey: Any = stock.CacheEngineKey
 
 
@@ -62,7 +61,7 @@ def blank_tokens(chain: InProcessAddress, count: int) -> KeyedTokens:
     return KeyedTokens(bytes(count), chain)
 
 
-class ChainDatabase(TokenDatabase):
+class ChainDatabase(stock.TokenDatabase):
     """Hashes nothing, and so refuses whatever comes without keys."""
 
     def __init__(self, config: Any, metadata: Any) -> None:

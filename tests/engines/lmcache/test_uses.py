@@ -25,7 +25,11 @@ ATTRIBUTES = [node for node in NODES if isinstance(node, ast.Attribute)]
 # Only earlier releases are asked for these.
 EARLIER = {"lookup_pins"}
 # LMCache's classes have these too, but the adapter reads them of vLLM's, Python's or its own.
-NAMESAKES = set()
+NAMESAKES = {
+    *("block_ids", "clear", "data_ptr", "device_type", "end", "get", "get_num_new_matched_tokens"),
+    *("kv_connector_extra_config", "mla_only", "name", "num_tokens", "pin", "register", "remove"),
+    *("req_id", "request_id", "role", "store", "tensor", "to_dict"),
+}
 
 
 def test_the_tested_release_has_all_of_it():
@@ -51,7 +55,7 @@ def test_it_lists_every_member_of_those_classes_that_the_code_names_and_no_other
     named = {node.attr for node in ATTRIBUTES if ast.unparse(node.value) != "self"}
     keywords = {node.arg for node in NODES if isinstance(node, ast.keyword)}
     listed = {use.member for use in USES if use.member}
-    unlisted = (named & members) - listed - NAMESAKES - EARLIER - set(dir(object))
+    unlisted = {name for name in named & members if name[:2] != "__"} - listed - NAMESAKES - EARLIER
     assert not unlisted, f"list these in uses.py, or as namesakes: {sorted(unlisted)}"
     assert sorted(listed - named - keywords) == []
 
