@@ -34,6 +34,7 @@ class Admission:
     lookups_began: float | None = None  # while they are under way
     offered: int = 0
     is_allocated: bool = False
+    allocated_in: int = 0  # the step's number
     has_run: bool = False
     is_foreign: bool = False  # its KV is not known to be what its keys name
     has_stored: bool = False

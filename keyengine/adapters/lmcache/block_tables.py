@@ -34,12 +34,18 @@ class BlockTables:
     def __init__(self, grouping: Grouping) -> None:
         self._grouping = grouping
         self._foreign = ForeignBlocks()
+        self._alignment = alignment_of(grouping.groups)
+        self.hash_block_size = self._alignment  # the steps in which vLLM's own cache hits
 
-    def stands_on_foreign_kv(self, admission: Admission, first: Scheduled) -> bool:
-        """Whether a request starts with KV that neither vLLM's own hit nor our load vouches for."""
+    def stands_on_foreign_kv(self, admission: Admission, first: Scheduled, waited: bool) -> bool:
+        """Whether a request starts with KV that neither vLLM's own hit nor our load vouches for.
+
+        `waited` says that steps have passed since it got its blocks, as they do for a load.
+        """
+        excess = first.computed - admission.local_tokens - admission.loaded_tokens
         # vLLM leaves the last, partial block of its own hit out of `local_tokens`.
-        partial = alignment_of(self._grouping.groups) - 1
-        if first.computed > admission.local_tokens + admission.loaded_tokens + partial:
+        may_be_local = excess < self._alignment and not excess % self.hash_block_size
+        if excess > 0 and (waited or not may_be_local):
             return True
         return self._foreign.holds_any(
             block

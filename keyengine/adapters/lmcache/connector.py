@@ -61,8 +61,7 @@ class PlannedConnector(KVConnectorBase_V1):
         return None
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
-        if self._planner.tier is not None:
-            self._planner.tier.bind(gpu_block_pool)
+        self._planner.bind(gpu_block_pool)
 
     def take_events(self) -> list[Any]:
         tier = self._planner.tier if self._is_scheduler else None

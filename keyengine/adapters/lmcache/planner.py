@@ -61,6 +61,13 @@ class Planner:
         self._requests: dict[str, _Tracked] = {}
         self._admissions: dict[str, Admission] = {}
         self._next = Step([], [], [], [])
+        self._step_number = 0
+
+    def bind(self, pool: Any) -> None:
+        """`pool` is vLLM's `BlockPool`."""
+        self._tables.hash_block_size = pool.hash_block_size
+        if self.tier is not None:
+            self.tier.bind(pool)
 
     def match(self, request: VLLMRequest, local_tokens: int) -> int | None:
         """How many tokens past vLLM's own hit can be loaded. None while a lookup is under way."""
@@ -93,6 +100,7 @@ class Planner:
         if admission is None or admission.is_allocated:
             return
         admission.is_allocated = True
+        admission.allocated_in = self._step_number
         admission.stored = dict(admission.hits)
         admission.loaded_tokens = external_tokens
         for keys in admission.reads:
@@ -123,6 +131,7 @@ class Planner:
                 self._follow(admission, scheduled, output)
                 computed = scheduled.computed + output.num_scheduled_tokens[scheduled.request_id]
                 step.stores.extend(self._stores(admission, computed, output))
+        self._step_number += 1
         return step
 
     def finish(self, request: VLLMRequest) -> Admission | None:
@@ -181,7 +190,8 @@ class Planner:
     def _note_first_step(self, admission: Admission, scheduled: Scheduled) -> None:
         admission.has_run = True
         keys = self._requests[admission.request_id].keys
-        if self._tables.stands_on_foreign_kv(admission, scheduled):
+        waited = admission.allocated_in != self._step_number
+        if self._tables.stands_on_foreign_kv(admission, scheduled, waited):
             admission.is_foreign = True
             keys.count_bypass(_foreign_kv())
         # Only now is it known how much of the load arrived.

@@ -47,6 +47,7 @@ class LoadedLoRAs:
         self._loads: dict[int, _Load] = {}
         self._slots_used: set[int] = set()
         self._slots_kept = 0  # how many a worker is known to hold before it evicts one
+        self._may_have_evicted = False
 
     def name_new_files_locally(self) -> None:
         """Files that may not be what was loaded still tell one use of a slot from the next."""
@@ -71,6 +72,7 @@ class LoadedLoRAs:
     def name(self, lora_request: LoRARequest) -> NamedLoRA:
         slot = lora_request.lora_int_id
         self._slots_used.add(slot)
+        self._may_have_evicted |= len(self._slots_used) > self._slots_kept
         self._refuse_replaced_path(lora_request)
         try:
             return NamedLoRA(LoRA(lora_request.lora_name, self._digest(lora_request, self._watch)))
@@ -119,7 +121,7 @@ class LoadedLoRAs:
     def _refuse_replaced_path(self, lora_request: LoRARequest) -> None:
         """Such a request casts no doubt on its slot, unless a worker could read its path again."""
         loaded = self._loads.get(lora_request.lora_int_id, _NO_LOAD).path
-        may_be_read = reloads(lora_request) or len(self._slots_used) > self._slots_kept
+        may_be_read = reloads(lora_request) or self._may_have_evicted
         if loaded not in (None, lora_request.lora_path) and not may_be_read:
             raise IdentityError(
                 f"the LoRA {quote(lora_request.lora_name)} was reloaded from another folder after "

@@ -203,3 +203,26 @@ def test_prefill_and_decode_through_multi_connector(start, cold, mp_server, ours
             assert engine.scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == 511
         bypasses = decode.connector._connectors[not ours_is_first].adapter.bypasses
     assert bypasses == ({} if ours_is_first else {"foreign_kv": 2})
+
+
+@on_mp
+def test_another_connector_s_load_of_less_than_a_block_is_not_stored(start, cold, mp_server):
+    ours = {
+        "kv_connector": CONNECTORS["mp"],
+        "kv_connector_module_path": "keyengine.adapters.lmcache",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": mp_server.options,
+    }
+    multi = {"kv_connector": "MultiConnector", "kv_connector_module_path": None}
+    tokens = text(128)
+    prefill = Engine("multi", {"connectors": [PEER]}, transfer=multi)
+    prefill.weights = "other"
+    sent = prefill.add(Request(tokens, request_configs={"do_remote_decode": True}))
+    prefill.drain()
+    from_peer = {"do_remote_prefill": True, "remote_request_id": sent.request_id}
+    both = {"connectors": [PEER, ours]}
+    with Engine("multi", both, transfer=multi, prefix_caching=True) as decode:
+        decode.run(Request(tokens[:112] + text(3)))
+        assert decode.run(Request(tokens, request_configs=from_peer)).hit == 127
+        assert decode.connector._connectors[1].adapter.bypasses == {"foreign_kv": 1}
+    assert check(start(), cold, Request(tokens + text(5))) == 96

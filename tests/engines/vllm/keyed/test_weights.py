@@ -201,12 +201,16 @@ class TestWithCore:
         new = lora_request("a", folder, lora.lora_int_id)
         assert [hit(engine, whole, lora=each) for each in (new, new, kept)] == [0, 64, 16]
 
-    def test_an_old_path_that_a_worker_could_read_again_casts_doubt(self, lora, tmp_path):
+    @pytest.mark.parametrize("removes", [False, True])
+    def test_an_old_path_that_a_worker_could_read_again_casts_doubt(self, lora, tmp_path, removes):
         engine, asked = with_core(max_cpu_loras=1), prompt(40)
         new = lora_request("a", write_adapter(tmp_path / "b", "new"), lora.lora_int_id)
         engine.core.add_lora(lora)
         engine.core.add_lora(in_place(new))
-        engine.core.add_lora(lora_request("c", write_adapter(tmp_path / "c", "evicts")))
+        evictor = lora_request("c", write_adapter(tmp_path / "c", "evicts"))
+        engine.core.add_lora(evictor)
+        if removes:
+            engine.core.remove_lora(evictor.lora_int_id)
         engine._adapters.pop(lora.lora_int_id)
         hit(engine, asked, lora=lora)
         assert [engine.run(asked, lora=new).hit for _ in range(2)] == [0, 0]
