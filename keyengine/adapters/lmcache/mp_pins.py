@@ -5,6 +5,7 @@ its blocks back a step after they were filled, and a deferred store has no reque
 """
 
 import itertools
+import time
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +13,15 @@ from typing import Any
 from keyengine.adapters.lmcache.grouping import Grouping
 from keyengine.adapters.lmcache.transfers import Transfer
 
+PATIENCE_SECONDS = 10.0
+
 
 @dataclass
 class _Pin:
     store: Transfer
     blocks: list[Any]
     waiting_ranks: int
+    made: float
 
 
 class Pins:
@@ -32,13 +36,19 @@ class Pins:
     def __len__(self) -> int:
         return len(self._pins)
 
+    @property
+    def expects_release(self) -> bool:
+        """A server's answer can be lost. Its blocks stay pinned, since it may yet copy them."""
+        newest = next(reversed(self._pins.values()), None)
+        return newest is not None and time.monotonic() - newest.made < PATIENCE_SECONDS
+
     def pin(self, store: Transfer) -> int:
         """The ticket under which each rank reports the store."""
         numbers = self._grouping.held_blocks(store.group_blocks, store.start)
         blocks = [self._pool.blocks[number] for number in numbers]
         self._pool.touch(blocks)
         ticket = next(self._tickets)
-        self._pins[ticket] = _Pin(store, blocks, self._ranks)
+        self._pins[ticket] = _Pin(store, blocks, self._ranks, time.monotonic())
         return ticket
 
     def release(self, reports: Counter[int]) -> list[Transfer]:

@@ -1,8 +1,4 @@
-"""The MP connector on a worker.
-
-The server serves only the model names that a worker registered, so a worker runs one of LMCache's
-clients, a lane, for each name in use: two in phase `dual`, and a new one after a weight update.
-"""
+"""The MP connector on a worker: it carries out the scheduler's orders, and reports on them."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -15,9 +11,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from keyengine.adapters.lmcache.admission import request_of_session
 from keyengine.adapters.lmcache.grouping import Grouping
-from keyengine.adapters.lmcache.mp_clients import check_null_block, operation_of
-from keyengine.adapters.lmcache.mp_lookups import wire_address
-from keyengine.adapters.lmcache.mp_servers import ModelNames, Servers
+from keyengine.adapters.lmcache.mp_clients import operation_of
+from keyengine.adapters.lmcache.mp_lanes import Lanes
+from keyengine.adapters.lmcache.mp_lookups import WireAddress, wire_address
 from keyengine.adapters.lmcache.mp_views import Views
 from keyengine.adapters.lmcache.transfers import Transfer
 from keyengine.errors import ConfigError
@@ -64,42 +60,24 @@ class _PinnedStore(NamedTuple):
 
 
 class MPWorker:
-    def __init__(
-        self, servers: Servers, client: Any, names: ModelNames, grouping: Grouping
-    ) -> None:
-        """`client` is connected already, and becomes the first lane."""
-        self._servers = servers
-        self._unused_client = client
-        self._names = names
+    def __init__(self, lanes: Lanes, grouping: Grouping) -> None:
+        self._lanes = lanes
         self._grouping = grouping
-        self._lanes: dict[str, Any] = {}
         self._models: list[str] = []
         self._filling: dict[str, set[int]] = {}  # the blocks that each load writes, by session
         self._failed_loads: set[str] = set()
+        self._failed_blocks: set[int] = set()
         self._writers: dict[str, str] = {}  # the model under which each open session has stored
         self._closing: dict[str, set[str]] = {}  # by model
         self._held: dict[str, set[str]] = {}
         self._pinned: list[_PinnedStore] = []
 
     def register(self, views: Views, models: list[str]) -> None:
-        self._views = views
         self._models = models
-        for model in models:
-            self.lane(model)
-
-    def lane(self, model: str) -> Any:
-        if model not in self._lanes:
-            lane = self._unused_client or self._servers.transfer_client()
-            self._unused_client = None
-            self._lanes[model] = lane
-            lane.model_name = self._names.of(model)
-            lane.register_kv_caches(*self._views)
-            if self._grouping.objects:
-                check_null_block(lane)
-        return self._lanes[model]
+        self._lanes.register(views, models)
 
     def flush_stores(self, has_preempted: bool) -> None:
-        for lane in self._lanes.values():
+        for lane in self._lanes.by_model.values():
             lane.handle_preemptions(has_preempted)
 
     def take(self, orders: Orders) -> None:
@@ -110,10 +88,10 @@ class MPWorker:
                 reason="kv_groups",
             )
         self._models = orders.models
-        for model in self._models:
+        for lane in filter(None, map(self._lanes.reach, self._models)):
             # LMCache starts it at a first transfer. A lane that only answers lookups has none,
             # and without it the server would forget the name, by timeout or at a restart.
-            self.lane(model)._ensure_heartbeat_started()
+            lane._ensure_heartbeat_started()
         self._failed_loads.update(orders.failed_loads)
         for request_id, sessions in orders.held.items():
             self._held[request_id] = sessions & self._writers.keys()
@@ -123,30 +101,39 @@ class MPWorker:
 
     def load(self, orders: Orders) -> None:
         for load in orders.loads:
-            model, arguments = self._prepare(load)
-            self._filling[load.session] = set(
-                self._grouping.held_blocks(load.group_blocks, load.start)
-            )
-            self.lane(model).submit_retrieve_request(*arguments)
+            address = wire_address(load.keys, self._grouping.chunk_size)
+            blocks = set(self._grouping.held_blocks(load.group_blocks, load.start))
+            lane = self._lanes.by_model.get(address.model)
+            if lane is None:
+                self._failed_loads.add(load.request_id)
+                self._failed_blocks |= blocks
+                continue
+            self._filling[load.session] = blocks
+            lane.submit_retrieve_request(*self._arguments(load, address, lane))
 
     def store(self, orders: Orders) -> None:
         for store, ticket in zip(orders.stores, orders.tickets, strict=True):
-            model, arguments = self._prepare(store)
-            lane = self.lane(model)
-            lane.submit_store_request(*arguments)
-            self._writers[store.session] = model
-            if ticket is not None:
+            address = wire_address(store.keys, self._grouping.chunk_size)
+            future = None
+            if (lane := self._lanes.reach(address.model)) is not None:
+                lane.submit_store_request(*self._arguments(store, address, lane))
+                self._writers[store.session] = address.model
                 future = lane.store_futures.get(store.session)
+            if ticket is not None:
                 self._pinned.append(_PinnedStore(ticket, lane, future))
 
     def finished(self) -> Finished:
-        done = Finished(set(), set(self._failed_loads), self._failed_loads, set())
+        done = Finished(set(), set(self._failed_loads), self._failed_loads, self._failed_blocks)
         self._failed_loads = set()
-        for model, lane in list(self._lanes.items()):
+        self._failed_blocks = set()
+        lanes = self._lanes.by_model
+        # Until then an old lane's heartbeat is what tells that the server is back.
+        has_new_lanes = lanes.keys() >= set(self._models)
+        for model, lane in list(lanes.items()):
             self._poll(model, lane, done)
             is_idle = not lane.retrieve_futures and model not in self._writers.values()
-            if model not in self._models and is_idle:
-                self._lanes.pop(model).shutdown()
+            if model not in self._models and is_idle and has_new_lanes:
+                self._lanes.retire(model)
         for request_id, sessions in list(self._held.items()):
             if not sessions & self._writers.keys():
                 del self._held[request_id]
@@ -157,12 +144,6 @@ class MPWorker:
         over = Counter(store.ticket for store in self._pinned if store.is_over)
         self._pinned = [store for store in self._pinned if store.ticket not in over]
         return Receipts(over) if over else None
-
-    def close(self) -> None:
-        for client in filter(None, (self._unused_client, *self._lanes.values())):
-            client.shutdown()
-        self._unused_client = None
-        self._lanes = {}
 
     def _poll(self, model: str, lane: Any, done: Finished) -> None:
         stored, retrieved = lane.get_finished(self._closing.pop(model, set()))
@@ -177,13 +158,11 @@ class MPWorker:
         for session in stored or ():
             self._writers.pop(session, None)
 
-    def _prepare(self, transfer: Transfer) -> tuple[str, tuple[Any, ...]]:
-        chunk_size = self._grouping.chunk_size
-        address = wire_address(transfer.keys, chunk_size)
-        inside = transfer.start % chunk_size
+    def _arguments(self, transfer: Transfer, address: WireAddress, lane: Any) -> tuple[Any, ...]:
+        inside = transfer.start % self._grouping.chunk_size
         start = transfer.start - inside
         tables = zip(self._grouping.groups, transfer.group_blocks, strict=True)
         blocks = [table[start // group.block_size :] for group, table in tables]
         operation = operation_of(address.tokens, blocks, start, transfer.end, inside)
-        event = self.lane(address.model).create_recorded_event()
-        return address.model, (transfer.session, operation, event, address.salt, transfer.options)
+        event = lane.create_recorded_event()
+        return transfer.session, operation, event, address.salt, transfer.options

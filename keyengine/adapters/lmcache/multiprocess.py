@@ -17,6 +17,7 @@ from keyengine.adapters.lmcache.connector import PlannedConnector, waived_names
 from keyengine.adapters.lmcache.figures import mp_figures
 from keyengine.adapters.lmcache.grouping import alignment_of
 from keyengine.adapters.lmcache.kv_groups import may_be_grouped, read_groups
+from keyengine.adapters.lmcache.mp_lanes import Lanes
 from keyengine.adapters.lmcache.mp_lazy import LazyStores, check_lazy_offload
 from keyengine.adapters.lmcache.mp_lookups import LookupsOnAll, MPLookups
 from keyengine.adapters.lmcache.mp_pins import Pins
@@ -244,7 +245,7 @@ class KeyEngineMPConnector(PlannedConnector):
 
     def has_pending_block_frees(self) -> bool:
         """So vLLM waits for our pins, and preempts nobody for them."""
-        return self._is_scheduler and bool(self._pins)
+        return self._is_scheduler and self._pins is not None and self._pins.expects_release
 
     def has_pending_push_work(self) -> bool:
         """Keeps an idle engine stepping."""
@@ -267,8 +268,9 @@ class KeyEngineMPConnector(PlannedConnector):
             client.shutdown()
             raise
         names = servers.names_on(engine.config, servers.own_number)
-        self._worker = MPWorker(servers, client, names, self._grouping)
-        undo.callback(self._worker.close)
+        lanes = Lanes(servers, client, names, self._grouping)
+        undo.callback(lanes.close)
+        self._worker = MPWorker(lanes, self._grouping)
         self._failed_requests: set[str] = set()
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
