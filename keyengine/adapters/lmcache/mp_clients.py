@@ -25,6 +25,17 @@ def operation_of(
     return stock.LoadStoreOp(tokens, blocks, start, end, skip)
 
 
+def start_heartbeats(client: Any) -> None:
+    """Without them a lookup waits long for a server that is gone, and none follows its return."""
+    if stock.release().lookup_client_sends_heartbeats:
+        return
+    thread = stock.module("lmcache.integration.vllm.vllm_multi_process_adapter").HeartbeatThread
+    for url, connection in client.req_clients.items():
+        heartbeat = thread(connection, client._health_events[url], client._heartbeat_interval)
+        heartbeat.start()
+        client._heartbeats[url] = heartbeat  # its shutdown stops these
+
+
 def check_null_block(client: Any) -> None:
     """In the mode `engine_driven` the server has told the client which block stands for none."""
     context = client.transfer_ctx

@@ -87,6 +87,11 @@ class LMCacheRelease(NamedTuple):
         return self.numbers >= (0, 5, 6)
 
     @property
+    def lookup_client_sends_heartbeats(self) -> bool:
+        """In 0.5.5 it means to, and never starts them."""
+        return self.numbers >= (0, 5, 6)
+
+    @property
     def load_unpins(self) -> bool:
         """In-process, a load gives up a lookup's pins, and so does the unpinning after it."""
         return self.numbers < (0, 5, 6)

@@ -23,7 +23,7 @@ NODES = [
 ]
 ATTRIBUTES = [node for node in NODES if isinstance(node, ast.Attribute)]
 # Only earlier releases are asked for these.
-EARLIER = {"lookup_pins"}
+EARLIER = {"_health_events", "_heartbeat_interval", "_heartbeats", "lookup_pins", "req_clients"}
 # LMCache's classes have these too, but the adapter reads them of vLLM's, Python's or its own.
 NAMESAKES = {
     *("block_ids", "clear", "data_ptr", "device_type", "end", "get", "get_num_new_matched_tokens"),
