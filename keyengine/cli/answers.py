@@ -11,7 +11,7 @@ from keyengine.request import Request
 
 
 def label(entry: LogEntry) -> str:
-    return f"line {entry.line}" if entry.request_id is None else printable(entry.request_id)
+    return entry.where if entry.request_id is None else printable(entry.request_id)
 
 
 def answer_each(
@@ -25,11 +25,14 @@ def answer_each(
     """
     any_refused = False
     for entry in entries:
+        if entry.gap is not None:  # no request, so there is nothing to answer
+            warn(f"{entry.where}: {entry.error}")
+            continue
         try:
             fields = answer(entry.request)
         except (RequestError, LogError) as error:
             any_refused = True
-            fields = {"error": f"line {entry.line}: {error}"}
+            fields = {"error": f"{entry.where}: {error}"}
         if print_rows is None:
             print_json({"request_id": entry.request_id, **fields})
         elif "error" in fields:

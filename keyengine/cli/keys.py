@@ -1,4 +1,4 @@
-from typing import IO, Any
+from typing import Any
 
 import click
 
@@ -8,11 +8,12 @@ from keyengine.engine import KeyEngine
 from keyengine.errors import printable
 from keyengine.legacy.lmcache_hash import check_recomputable
 from keyengine.logs import LogEntry
+from keyengine.logs.sources import Logs
 from keyengine.request import Request
 
 
 @click.command()
-@options.log_argument
+@options.log_input
 @options.engine_options()
 @click.option(
     "--schema",
@@ -21,11 +22,8 @@ from keyengine.request import Request
     show_default=True,
     help="0 and 1 print what stock LMCache would compute, safe or not.",
 )
-@options.ignore_option
 @options.json_option
-def keys(
-    log: IO[bytes], engine: KeyEngine, schema: int, ignore_fields: tuple[str, ...], as_json: bool
-) -> None:
+def keys(logs: Logs, engine: KeyEngine, schema: int, as_json: bool) -> None:
     """Print the keys of each request in LOG (default: standard input)."""
     if schema < 2:
         check_recomputable(engine.config.legacy)  # a wrong profile is reported before any request
@@ -46,5 +44,5 @@ def keys(
         for row in fields["keys"]:
             print(f"{row['start']:>9} {row['end']:>8}  {printable(row['key'])}")
 
-    entries = options.entries_of(log, ignore_fields, prints_rows=True)
+    entries = options.read_once(logs, prints_rows=True)
     answer_each(entries, answer, None if as_json else print_rows)

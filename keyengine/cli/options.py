@@ -4,16 +4,19 @@ import functools
 import os
 import stat
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import IO, Any
 
 import click
+from click.core import ParameterSource
 
 from keyengine.cli.output import progress_bar
 from keyengine.config import read_settings
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError, StoreError
 from keyengine.logs import LogEntry, read_log
+from keyengine.logs.files import STANDARD_INPUT
+from keyengine.logs.sources import Logs
 from keyengine.stores import Store, open_store
 
 Command = Callable[..., Any]
@@ -82,6 +85,76 @@ def store_at(url: str, *, timeout: float = 30.0) -> Store:
         return open_store(url, timeout=timeout)
     except StoreError as error:
         raise ConfigError(str(error)) from error
+
+
+_logs_option = click.option(
+    "--log",
+    "log_names",
+    multiple=True,
+    metavar="PATH",
+    help="A request log, a folder of them, or - for standard input. May be repeated.",
+)
+_block_size_option = click.option(
+    "--block-size",
+    type=click.IntRange(1, 2**31),
+    metavar="TOKENS",
+    help="What an id stands for, in a trace that does not say.  [default: 512]",
+)
+
+
+def log_option(command: Command) -> Command:
+    """Gives the command `logs`, from every --log. It is None if there is none."""
+
+    @_logs_option
+    @ignore_option
+    @functools.wraps(command)
+    def with_logs(log_names: tuple[str, ...], ignore_fields: tuple[str, ...], **rest: Any) -> Any:
+        return command(logs=open_logs(log_names, ignore_fields) if log_names else None, **rest)
+
+    return with_logs
+
+
+def log_input(command: Command) -> Command:
+    """Gives the command `logs`, from each LOG and every --log, or else from standard input."""
+
+    # Two arguments, since click 8.1 lets none that is repeated have a default.
+    @click.argument("log", default=STANDARD_INPUT)
+    @click.argument("more", nargs=-1, metavar="[LOG]...")
+    @_logs_option
+    @ignore_option
+    @_block_size_option
+    @functools.wraps(command)
+    def with_logs(
+        log: str,
+        more: tuple[str, ...],
+        log_names: tuple[str, ...],
+        ignore_fields: tuple[str, ...],
+        block_size: int | None,
+        **rest: Any,
+    ) -> Any:
+        origin = click.get_current_context().get_parameter_source("log")
+        names = [log, *more, *log_names]
+        if log_names and origin is ParameterSource.DEFAULT:
+            names = list(log_names)
+        return command(logs=open_logs(names, ignore_fields, block_size), **rest)
+
+    return with_logs
+
+
+def open_logs(
+    names: Iterable[str], ignore_fields: Collection[str] = (), block_size: int | None = None
+) -> Logs:
+    """They are closed when the command ends."""
+    logs = Logs(names, ignore_fields=ignore_fields, block_size=block_size)
+    if any(file.path == STANDARD_INPUT for file in logs.files) and sys.stdin.isatty():
+        raise click.UsageError("name a request log, or pipe one in")
+    return click.get_current_context().with_resource(logs)
+
+
+def read_once(logs: Logs, *, prints_rows: bool = False) -> Iterator[LogEntry]:
+    """One pass, with a progress bar unless rows are scrolling by on the same terminal."""
+    with progress_bar(enabled=not (prints_rows and sys.stdout.isatty())) as logs.progress:
+        yield from logs.once()
 
 
 def entries_of(

@@ -1,6 +1,5 @@
 import sys
 import time
-from typing import IO
 
 import click
 
@@ -9,25 +8,26 @@ from keyengine.cli import options
 from keyengine.cli.output import FAILED, percent, print_json, print_table, warn
 from keyengine.engine import KeyEngine
 from keyengine.errors import LogError, RequestError
+from keyengine.logs.sources import Logs
 
 
 @click.command()
-@options.log_argument
+@options.log_input
 @options.engine_options(options.ANY_MODEL)
-@options.ignore_option
 @options.json_option
-def replay(
-    log: IO[bytes], engine: KeyEngine, ignore_fields: tuple[str, ...], as_json: bool
-) -> None:
+def replay(logs: Logs, engine: KeyEngine, as_json: bool) -> None:
     """Count the hits that LOG would get from an unbounded cache.
 
-    LOG is a request log or a Mooncake trace (default: standard input).
+    LOG is a request log or a public trace (default: standard input).
     """
     names = ("requests", "refused", "tokens", "chunks", "distinct", "hits", "hit_tokens")
     counts = dict.fromkeys(names, 0)
     seconds = 0.0
     with SeenKeys() as seen:
-        for entry in options.entries_of(log, ignore_fields):
+        for entry in options.read_once(logs):
+            if entry.gap is not None:
+                warn(f"{entry.where}: {entry.error}")
+                continue
             counts["requests"] += 1
             try:
                 request = entry.request
@@ -36,7 +36,7 @@ def replay(
                 seconds += time.perf_counter() - started
             except (RequestError, LogError) as error:
                 counts["refused"] += 1
-                warn(f"line {entry.line}: {error}")
+                warn(f"{entry.where}: {error}")
                 continue
             digests = [key.digest for key in keys]
             known = seen.get(digests)

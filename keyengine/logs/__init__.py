@@ -1,7 +1,7 @@
 """Request logs: JSON Lines with a request on each line. docs/request-log.md gives the format."""
 
-from keyengine.logs.entry import LogEntry
+from keyengine.logs.entry import LogEntry, Outcome
 from keyengine.logs.reader import read_log
 from keyengine.logs.writer import LogWriter
 
-__all__ = ["LogEntry", "LogWriter", "read_log"]
+__all__ = ["LogEntry", "LogWriter", "Outcome", "read_log"]

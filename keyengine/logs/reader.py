@@ -7,28 +7,35 @@ from keyengine._util.textfile import READ_ERRORS, open_text
 from keyengine.errors import LogError
 from keyengine.logs.entry import LogEntry
 from keyengine.logs.framing import frames
-from keyengine.logs.records import parse_record
+from keyengine.logs.records import RecordParser
 
 LogSource: TypeAlias = "str | os.PathLike[str] | IO[bytes]"
 
 
-def read_log(source: LogSource, *, ignore_fields: Collection[str] = ()) -> Iterator[LogEntry]:
-    """Stream the records of a request log or a Mooncake trace, from a path or a binary stream.
+def read_log(
+    source: LogSource, *, ignore_fields: Collection[str] = (), block_size: int | None = None
+) -> Iterator[LogEntry]:
+    """Stream the records of a request log or a public trace, from a path or a binary stream.
 
     A bad record becomes an entry with an `error`, and the rest goes on. `ignore_fields` names
-    unknown fields that are no identity, such as "temperature" or "mm.modality".
+    unknown fields that are no identity, such as "temperature" or "mm.modality". `block_size` is
+    the tokens that an id stands for, in a trace that does not say.
     """
+    with open_log(source) as stream:
+        yield from read_entries(stream, RecordParser(ignore_fields, block_size))
+
+
+def read_entries(stream: IO[bytes], parser: RecordParser) -> Iterator[LogEntry]:
     line = 0
-    with _opened(source) as stream:
-        try:
-            for line, text, problem in frames(open_text(stream)):
-                if problem is None:
-                    yield parse_record(line, text, ignore_fields)
-                else:
-                    yield LogEntry(line, error=LogError(problem))
-        except READ_ERRORS as error:
-            damage = f"the log is truncated or damaged from here on ({error})"
-            yield LogEntry(line + 1, error=LogError(damage))
+    try:
+        for line, text, problem in frames(open_text(stream)):
+            if problem is None:
+                yield from parser.entries(line, text)
+            else:
+                yield LogEntry(line, error=LogError(problem), source=parser.source)
+    except READ_ERRORS as error:
+        damage = f"the log is truncated or damaged from here on ({error})"
+        yield LogEntry(line + 1, error=LogError(damage), source=parser.source)
 
 
 def count_records(stream: IO[bytes]) -> int:
@@ -40,7 +47,7 @@ def count_records(stream: IO[bytes]) -> int:
     return count
 
 
-def _opened(source: LogSource) -> AbstractContextManager[IO[bytes]]:
+def open_log(source: LogSource) -> AbstractContextManager[IO[bytes]]:
     if not isinstance(source, str | os.PathLike):
         return nullcontext(source)
     try:
