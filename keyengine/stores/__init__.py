@@ -1,7 +1,7 @@
-"""Where KV entries live: a directory, or Redis. docs/stores.md gives the layouts."""
+"""Where KV entries live: a directory, Redis or S3. docs/stores.md gives the layouts."""
 
 from keyengine.legacy.lmcache_names import LMCacheScope
-from keyengine.stores.base import CopyOutcome, Store
+from keyengine.stores.base import CopyOutcome, Room, Store
 from keyengine.stores.erasure import erase
 from keyengine.stores.inventory import Tally
 from keyengine.stores.lookup import Hit, lookup
@@ -14,6 +14,7 @@ __all__ = [
     "Entry",
     "Hit",
     "LMCacheScope",
+    "Room",
     "Store",
     "StoreReader",
     "StoredName",

@@ -3,16 +3,29 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import xxhash
+from msgspec import Struct
 
+from keyengine._util.batches import batched
 from keyengine.errors import StoreError, quote
+from keyengine.stores.directory_names import flattened_in_files
 from keyengine.stores.reader import Entry, StoreReader
 from keyengine.targets import StoredName, read_name
 
 # "gone" is a source that was evicted or rewritten since it was found.
 CopyOutcome: TypeAlias = Literal["copied", "exists", "gone"]
+LISTING_BATCH = 1000
+
+
+class Room(Struct, frozen=True, kw_only=True):
+    """How much more a store can take, and what it does when it is full."""
+
+    free_bytes: int | None = None  # None if there is no limit, or none is known
+    eviction: str | None = None  # the policy by which it makes room, if it does
+    may_evict_records: bool = False
+    is_known: bool = True
 
 
 class Store(StoreReader):
@@ -58,6 +71,32 @@ class Store(StoreReader):
 
         Gives a function that raises if the lock has been lost.
         """
+
+    def listing(self) -> Iterator[list[Any]]:
+        """The cheap half of `scan`: batches that mean something only to `describe`."""
+        return batched(self.scan(), LISTING_BATCH)
+
+    def describe(self, batch: list[Any]) -> list[tuple[Entry, StoredName | None]]:
+        """The rest of `scan`, for one batch of `listing`. Another process may do it."""
+        return batch
+
+    def reopener(self) -> Callable[[], "Store"] | None:
+        """A function that can be pickled, and opens this store in another process.
+
+        None if there is none. Such processes may `describe` and `copy` at once, under one lock.
+        """
+        return None
+
+    def flatten(self, text: str) -> dict[str, str]:
+        """How `scan` would give back a part of a legacy name, in each form that may change it."""
+        return flattened_in_files(text)
+
+    def room(self) -> Room:
+        return Room(is_known=False)
+
+    def copy_cost(self, source: Entry) -> int:
+        """About how many of `room`'s bytes a copy of `source` takes."""
+        return source.size
 
     def checksum(self, entry: Entry) -> bytes | None:
         payload = self.read(entry)

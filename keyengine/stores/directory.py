@@ -3,20 +3,31 @@
 import fcntl
 import os
 import secrets
+import shutil
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 
-from keyengine.stores.base import CopyOutcome, Store, check_name
+from keyengine._util.batches import batched
+from keyengine.stores.base import LISTING_BATCH, CopyOutcome, Room, Store, check_name
 from keyengine.stores.directory_names import FS, LOCAL_DISK, file_name, forms_of, recognise_file
 from keyengine.stores.directory_reader import DirectoryReader, entry_of
-from keyengine.stores.files import duplicate
+from keyengine.stores.files import Duplicator
 from keyengine.stores.reader import Entry
 from keyengine.targets import StoredName
 
 _OWN_FOLDER = ".keyengine"
-_STAGING = f"{_OWN_FOLDER}/staging"
+_STAGING = "staging"
+
+
+def _may_link(source: Entry) -> bool:
+    # The fs backends rename a new file over the old, which leaves a link as it was. Local disk
+    # writes into the old file.
+    return source.form != LOCAL_DISK
 
 
 class DirectoryStore(DirectoryReader, Store):
@@ -44,17 +55,29 @@ class DirectoryStore(DirectoryReader, Store):
                 raise
 
     def scan(self) -> Iterator[tuple[Entry, StoredName | None]]:
-        with self._failing("list"), os.scandir(self._root) as listing:
-            for item in listing:
+        return chain.from_iterable(map(self.describe, self.listing()))
+
+    def listing(self) -> Iterator[list[str]]:
+        with self._failing("list"), os.scandir(self._root) as items:
+            yield from batched(map(attrgetter("name"), items), LISTING_BATCH)
+
+    def describe(self, batch: list[str]) -> list[tuple[Entry, StoredName | None]]:
+        found: list[tuple[Entry, StoredName | None]] = []
+        with self._opened("list") as folder:
+            for file in batch:
                 try:
-                    info = item.stat(follow_symlinks=False)
+                    info = os.lstat(file, dir_fd=folder)
                 except FileNotFoundError:
                     continue
                 if stat.S_ISREG(info.st_mode):
-                    name, form, known = recognise_file(item.name)
-                    yield entry_of(name, form, info), known
-                elif item.name != _OWN_FOLDER:
-                    yield Entry(item.name, "", 0), None
+                    name, form, known = recognise_file(file)
+                    found.append((entry_of(name, form, info), known if info.st_size else None))
+                elif file != _OWN_FOLDER:
+                    found.append((Entry(file, "", 0), None))
+        return found
+
+    def reopener(self) -> Callable[[], Store] | None:
+        return partial(DirectoryStore, self._root) if type(self) is DirectoryStore else None
 
     def delete(self, entries: Iterable[Entry]) -> None:
         with self._failing("delete from"):
@@ -66,24 +89,26 @@ class DirectoryStore(DirectoryReader, Store):
         return (source.form or FS) if "@" in name else ""
 
     def copy(self, moves: Sequence[tuple[Entry, str]]) -> list[CopyOutcome]:
-        with self._failing("write to"):
-            folder = os.open(self._root, os.O_RDONLY)
-            try:
-                return [
-                    duplicate(
-                        folder,
-                        file_name(source.name, source.form),
-                        file_name(name, self.copy_form(source, name)),
-                        version=source.version,
-                        staging=_STAGING,
-                        # The fs backends rename a new file over the old, which leaves a link as it
-                        # was. Local disk writes into the old file.
-                        may_link=source.form != LOCAL_DISK,
-                    )
-                    for source, name in moves
-                ]
-            finally:
-                os.close(folder)
+        staging = f"{_OWN_FOLDER}/{_STAGING}-{secrets.token_hex(8)}"
+        with self._opened("write to") as folder, closing(Duplicator(folder, staging)) as duplicator:
+            return [
+                duplicator.duplicate(
+                    file_name(source.name, source.form),
+                    file_name(name, self.copy_form(source, name)),
+                    source.version,
+                    may_link=_may_link(source),
+                )
+                for source, name in moves
+            ]
+
+    def room(self) -> Room:
+        with self._failing("read"):
+            usage = shutil.disk_usage(self._root)
+        # Some network and FUSE file systems give zeros.
+        return Room(free_bytes=usage.free) if usage.total else Room(is_known=False)
+
+    def copy_cost(self, source: Entry) -> int:
+        return 0 if _may_link(source) else source.size
 
     def record_names(self) -> list[str]:
         with self._failing("read"):
@@ -113,7 +138,8 @@ class DirectoryStore(DirectoryReader, Store):
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
                     raise self._locked_error() from None
-                Path(self._root, _STAGING).unlink(missing_ok=True)  # a killed runner's
+                for left_by_a_killed_runner in self._own.glob(f"{_STAGING}*"):
+                    left_by_a_killed_runner.unlink(missing_ok=True)
             yield lambda: None
         finally:
             os.close(descriptor)

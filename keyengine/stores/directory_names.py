@@ -2,22 +2,26 @@
 
 import re
 
-from keyengine.legacy.lmcache_names import is_mp_name
+from keyengine.legacy.lmcache_names import is_mp_name, through_file_name
 from keyengine.targets import StoredName, read_name
+from keyengine.targets.reading import tags_of
 
 FS = ".data"
 LOCAL_DISK = ".pt"
 _MP_RANK = re.compile(r"\A([^@]+)@0x(?=[0-9a-f]{8}@)")
-_AFTER_THE_DTYPE = re.compile(r"(?:[^@]*@){5}(.*)", re.DOTALL)
 
 
 def file_name(name: str, form: str) -> str:
-    if form == LOCAL_DISK:
-        return name.replace("/", "-") + form
     if form == FS:
         marked = name.replace("@", "@0x", 1) if is_mp_name(name) else name
         return marked.replace("/", "-SEP-") + form
+    if form == LOCAL_DISK:
+        return name.replace("/", "-") + form
     return name.replace("/", "-SEP-")
+
+
+def flattened_in_files(text: str) -> dict[str, str]:
+    return {FS: through_file_name(text), LOCAL_DISK: text.replace("/", "-")}
 
 
 def forms_of(name: str) -> tuple[str, ...]:
@@ -25,13 +29,8 @@ def forms_of(name: str) -> tuple[str, ...]:
     if "@" not in name:
         return ("",)
     # Local disk spells the tags "a/b" and "a-b" alike, so either could be the other's entry.
-    return (FS,) if {"/", "-"} & set(_tags_of(name)) else (FS, LOCAL_DISK)
-
-
-def _tags_of(name: str) -> str:
-    """What follows MODEL@WORLD@RANK@HASH@DTYPE@, if the name has tags."""
-    match = _AFTER_THE_DTYPE.match(name) if "%" in name else None
-    return match[1] if match else ""
+    tags = tags_of(name)
+    return (FS,) if "/" in tags or "-" in tags else (FS, LOCAL_DISK)
 
 
 def recognise_file(file: str) -> tuple[str, str, StoredName | None]:

@@ -18,32 +18,66 @@ def version_of(info: os.stat_result) -> str:
     return f"{info.st_size}:{info.st_mtime_ns}"
 
 
-def duplicate(
-    folder: int, source: str, target: str, *, version: str | None, staging: str, may_link: bool
-) -> CopyOutcome:
-    """Make `target` hold `version` of `source`, or nothing. Names are relative to `folder`."""
-    try:
-        original = os.open(source, os.O_RDONLY, dir_fd=folder)
-    except FileNotFoundError:
-        return "gone"
-    try:
-        info = os.fstat(original)
-        if version_of(info) != version:
+class Duplicator:
+    """Works in one open `folder`, to which all names are relative."""
+
+    def __init__(self, folder: int, staging: str) -> None:
+        self._folder = folder
+        self._staging = staging
+        self._descriptors: int | None = None
+        with suppress(OSError):  # a system without /proc copies
+            self._descriptors = os.open("/proc/self/fd", os.O_RDONLY)
+
+    def duplicate(
+        self, source: str, target: str, version: str | None, *, may_link: bool
+    ) -> CopyOutcome:
+        """Make `target` hold `version` of `source`, or nothing."""
+        try:
+            original = os.open(source, os.O_RDONLY, dir_fd=self._folder)
+        except FileNotFoundError:
             return "gone"
-        if may_link:
-            try:
-                # The open file is linked, not its name, which a writer may be replacing just now.
-                os.link(f"/proc/self/fd/{original}", target, dst_dir_fd=folder)
-                return "copied"
-            except OSError as error:
-                # ENOENT is a system without /proc, or a file that has just lost its last name.
-                if error.errno not in (*_CANNOT_LINK, errno.ENOENT):
-                    raise
-        return _copy(folder, original, info, staging, target)
-    except FileExistsError:
-        return "exists"
-    finally:
-        os.close(original)
+        try:
+            info = os.fstat(original)
+            if version_of(info) != version or not info.st_size:
+                return "gone"
+            outcome = self._name_again(original, info, target, may_link)
+            if outcome == "exists" and self._remove_if_empty(target):
+                return self._name_again(original, info, target, may_link)
+            return outcome
+        finally:
+            os.close(original)
+
+    def _name_again(
+        self, original: int, info: os.stat_result, target: str, may_link: bool
+    ) -> CopyOutcome:
+        try:
+            if may_link and self._descriptors is not None:
+                try:
+                    # The open file is linked, not its name, which a writer may be replacing now.
+                    os.link(
+                        str(original), target, src_dir_fd=self._descriptors, dst_dir_fd=self._folder
+                    )
+                    return "copied"
+                except OSError as error:
+                    # ENOENT is a file that has just lost its last name.
+                    if error.errno not in (*_CANNOT_LINK, errno.ENOENT):
+                        raise
+            return _copy(self._folder, original, info, self._staging, target)
+        except FileExistsError:
+            return "exists"
+
+    def _remove_if_empty(self, file: str) -> bool:
+        """Whether the name is free now. An empty file is no entry, and must not block one."""
+        with suppress(FileNotFoundError):
+            info = os.lstat(file, dir_fd=self._folder)
+            if info.st_size or not stat.S_ISREG(info.st_mode):
+                return False
+            os.unlink(file, dir_fd=self._folder)
+        return True
+
+    def close(self) -> None:
+        if self._descriptors is not None:
+            os.close(self._descriptors)
 
 
 def _copy(

@@ -7,10 +7,12 @@ RECORDS = "keyengine:records"
 _PAIR = "pair"
 _HEADER = "metadata"
 _BODY = "kv_bytes"
+_RAW_HEADER = _HEADER.encode()
+_RAW_BODY = _BODY.encode()
 
 
-def values_of(name: str, form: str) -> tuple[str, ...]:
-    return (name + _HEADER, name + _BODY) if form == _PAIR else (name,)
+def values_of(key: bytes, form: str) -> tuple[bytes, ...]:
+    return (key + _RAW_HEADER, key + _RAW_BODY) if form == _PAIR else (key,)
 
 
 def usual_form(name: str) -> str:
@@ -26,9 +28,9 @@ def without_part(key: str) -> str:
 
 def recognise_key(key: str) -> tuple[str, str, StoredName | None] | None:
     """The name and form of the entry that `key` stands for; None if another key stands for it."""
-    if key == RECORDS:
-        return None
-    name = without_part(key)
-    if name != key and (known := read_name(name)):
-        return (name, _PAIR, known) if key.endswith(_BODY) else None
-    return key, "", read_name(key)
+    if key.endswith((_BODY, _HEADER)):
+        name = key[: -len(_BODY)]  # the two endings have one length
+        known = read_name(name)
+        if known is not None and known.spelling == "lmcache-inprocess":
+            return (name, _PAIR, known) if key.endswith(_BODY) else None
+    return None if key == RECORDS else (key, "", read_name(key))

@@ -4,13 +4,19 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from keyengine.errors import KeyFormatError
 from keyengine.key import ABSENT, SCHEMA, CacheEngineKey, Scope, tenant_handle
 from keyengine.legacy import lmcache_names
 from keyengine.legacy.lmcache_hash import ChunkHash
 from keyengine.legacy.lmcache_names import LMCacheScope
 
-_MODEL_NAME = re.compile(r"ke2\.([0-9a-f]{16})\.([0-9a-f]{24}|_)\.([0-9a-f]{16}|_)(?:\.[0-9]+)?")
+_MODEL_NAME = re.compile(
+    r"ke2\.(?P<namespace>[0-9a-f]{16})\.(?P<tenant>[0-9a-f]{24}|_)\.(?:[0-9a-f]{16}|_)"
+    r"(?:\.(?P<group>[0-9]{1,9}))?"
+)
+_AFTER_THE_DTYPE = re.compile(r"(?:[^@]*@){5}(.*)", re.DOTALL)
 _ANY_SCHEMA = re.compile(r"ke[0-9]+\.[0-9a-f]{16}")
 
 
@@ -34,21 +40,39 @@ def read_name(text: str) -> StoredName | None:
             return None
         scope = key.scope
         return StoredName(SCHEMA, "native", scope.namespace, scope.tenant, scope, key.digest)
-    parsed = lmcache_names.parse(text)
+    parsed = lmcache_names.parse(text) or _parse_behind_prefix(text)
     if parsed is None:
         return None
     inner, chunk_hash = parsed
-    owner = _owner(inner)
-    return None if owner is None else StoredName(*owner, inner, chunk_hash)
+    head = _all_but_the_hash(inner)
+    return None if head is None else StoredName._make((*head, chunk_hash))
+
+
+def tags_of(name: str) -> str:
+    """What follows MODEL@WORLD@RANK@HASH@DTYPE@, if the name has tags."""
+    match = _AFTER_THE_DTYPE.match(name) if "%" in name else None
+    return match[1] if match else ""
+
+
+def _parse_behind_prefix(text: str) -> tuple[LMCacheScope, ChunkHash] | None:
+    """The MP server's Valkey adapter puts "KEY_PREFIX@" first. It counts as part of the model."""
+    prefix, _, rest = text.partition("@")
+    parsed = lmcache_names.parse(rest) if prefix and lmcache_names.is_mp_name(rest) else None
+    if parsed is None:
+        return None
+    scope, chunk_hash = parsed
+    return replace(scope, model=f"{prefix}@{scope.model}"), chunk_hash
 
 
 @lru_cache(maxsize=4096)
-def _owner(inner: LMCacheScope) -> tuple[int, str, str, str | None] | None:
-    """The schema, spelling, namespace and tenant."""
+def _all_but_the_hash(inner: LMCacheScope) -> tuple[int, str, str, str | None, LMCacheScope] | None:
     spelling = "lmcache-mp" if inner.is_mp else "lmcache-inprocess"
-    salt = inner.salt
-    if ours := _MODEL_NAME.fullmatch(inner.model):
-        return SCHEMA, spelling, ours[1], salt or (None if ours[2] == ABSENT else ours[2])
-    if _ANY_SCHEMA.match(inner.model):
+    model = inner.model.rpartition("@")[2] if inner.is_mp else inner.model
+    if ours := _MODEL_NAME.fullmatch(model):
+        tenant = inner.salt or (None if ours["tenant"] == ABSENT else ours["tenant"])
+        if ours["group"] and not inner.is_mp:
+            inner = replace(inner, group=int(ours["group"]))
+        return SCHEMA, spelling, ours["namespace"], tenant, inner
+    if _ANY_SCHEMA.match(model):
         return None
-    return 1, spelling, inner.model, tenant_handle(salt)
+    return 1, spelling, inner.model, tenant_handle(inner.salt), inner
