@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from keyengine.audit.report import CAUSES, SCHEMAS, Audit
+from keyengine.audit.report import CAUSES, Audit, example_rows, named_results
 from keyengine.errors import printable
 
 _STYLE = """
@@ -30,24 +30,25 @@ def to_html(result: Audit) -> str:
     total = result.chunks
     schemas = [
         (
-            f"Schema {each.schema}: {SCHEMAS[each.schema]}",
+            f"Schema {each.schema}: {name}",
             each.hits - each.wrong_hits,
             each.wrong_hits,
             f"{_share(each.hits, total)} hit, {each.wrong_hits:,} wrong",
         )
-        for each in result.schemas
+        for name, each in named_results(result)
     ]
     parts = [
         "<h1>KV cache audit</h1>",
-        f'<p class="verdict{" bad" if result.wrong_hits else ""}">{result.verdict()}</p>',
+        f'<p class="verdict{"" if result.is_clean else " bad"}">{result.verdict()}</p>',
+        *(f'<p class="verdict bad">{escape(printable(each))}</p>' for each in result.warnings),
         "<h2>Hits by schema</h2>",
         f"<p>{result.requests:,} requests with {total:,} chunks, replayed into an unbounded cache. "
         '<span class="key right"></span> right hits <span class="key wrong"></span> wrong hits</p>',
         _chart(schemas, total),
     ]
     causes = [
-        (f"Schema {each.schema}: {CAUSES[cause]}", 0, count, f"{count:,} chunks")
-        for each in result.schemas
+        (f"Schema {each.schema} ({name}): {CAUSES[cause]}", 0, count, f"{count:,} chunks")
+        for name, each in named_results(result)
         for cause, count in sorted(each.causes.items(), key=lambda item: -item[1])
     ]
     if causes:
@@ -60,17 +61,13 @@ def to_html(result: Audit) -> str:
         _chart(ways, day.chunks),
     ]
     if causes:
-        pairs = [
-            (each.schema, CAUSES[pair.cause], pair.chunk, pair.reader, pair.writer)
-            for each in result.schemas
-            for pair in each.examples
-        ]
         headings = ("Schema", "Cause", "Chunk", "This request", "was served the KV of")
-        parts += ["<h2>Example pairs</h2>", _table(headings, pairs)]
-    if result.refused:
+        parts += ["<h2>Example pairs</h2>", _table(headings, example_rows(result))]
+    if result.errors:
+        missing = [("missing from the log", result.dropped)] if result.dropped else []
         parts += [
             "<h2>Requests that could not be checked</h2>",
-            _table(("Reason", "Requests"), result.refused.items()),
+            _table(("Reason", "Requests"), [*result.refused.items(), *missing]),
             _table(("The first of them",), zip(result.errors)),
         ]
     body = "\n".join(parts)

@@ -1,5 +1,7 @@
 from msgspec import Struct, field
 
+from keyengine.key import SCHEMA
+
 CAUSES = {
     "lora": "LoRA",
     "cache_salt": "cache salt",
@@ -40,7 +42,7 @@ class DayOne(Struct):
     cold: int = 0
     dual: int = 0
     rekey: int = 0
-    ruled_out: int = 0  # requests before the switch that make `clean_for` untrue
+    ruled_out: int = 0  # requests that make `clean_for` untrue: before the switch, or bypassed
 
     def ways(self) -> list[tuple[str, int]]:
         dual = "dual (unsafe here, so it stays cold)" if self.ruled_out else "dual"
@@ -58,19 +60,74 @@ class Audit(Struct):
     refused: dict[str, int] = {}  # by reason; these requests are in no other count
     errors: list[str] = []  # the first few of them
     schemas: list[SchemaResult] = field(default_factory=lambda: list(map(SchemaResult, SCHEMAS)))
+    dropped: int = 0  # at least so many requests are missing from the log
+    # By reason: bypassed requests whose identity a legacy key loses. Stock nodes had such too.
+    bypassed: dict[str, int] = {}
+    # The legacy schema, had the bypassed requests used it as on a stock node. None if none did.
+    as_stock: SchemaResult | None = None
+    warnings: list[str] = []
 
     @property
     def wrong_hits(self) -> int:
         """Those of the deployed schema."""
         return self.schemas[self.deployed].wrong_hits
 
+    @property
+    def is_clean(self) -> bool:
+        """Whether the whole log was checked, and shows no wrong hit under the deployed schema."""
+        return not (self.wrong_hits or self._stock_wrong_hits() or self._unchecked())
+
     def verdict(self) -> str:
         result = self.schemas[self.deployed]
-        subject = f"The deployed schema, {self.deployed} ({SCHEMAS[self.deployed]}),"
+        schema = f"deployed schema, {self.deployed} ({SCHEMAS[self.deployed]}),"
         if result.wrong_hits:
             return (
-                f"{subject} serves {result.wrong_hits:,} wrong chunks to "
+                f"The {schema} serves {result.wrong_hits:,} wrong chunks to "
                 f"{result.wrong_requests:,} requests of this log."
             )
-        scope = "the requests that could be checked" if self.refused else "this log"
-        return f"{subject} serves no wrong chunk to {scope}."
+        if wrong := self._stock_wrong_hits():
+            return (
+                f"The {schema} serves {wrong:,} wrong chunks to this traffic on stock nodes, where "
+                "no request bypasses it. Entries that they stored may be wrong still."
+            )
+        if unchecked := self._unchecked():
+            return f"The {schema} is not shown to be clean: {'; '.join(unchecked)}."
+        if self.bypassed and self.deployed != SCHEMA:
+            return (
+                f"The {schema} has no wrong hit within this log, but entries that stock nodes "
+                "stored for requests like the bypassed ones may be wrong for others."
+            )
+        return f"The {schema} serves no wrong chunk to this log."
+
+    def _stock_wrong_hits(self) -> int:
+        return self.as_stock.wrong_hits if self.as_stock and self.deployed != SCHEMA else 0
+
+    def _unchecked(self) -> list[str]:
+        found = []
+        if not self.requests:
+            found.append("the log holds no request")
+        if self.refused:
+            found.append(f"{sum(self.refused.values()):,} request(s) could not be checked")
+        if self.requests and not (self.refused or self.chunks):
+            found.append("no request fills a chunk, so check the chunk size")
+        if self.dropped:
+            found.append(f"at least {self.dropped:,} request(s) are missing from the log")
+        return found
+
+
+def named_results(audit: Audit) -> list[tuple[str, SchemaResult]]:
+    """The rows of a report."""
+    rows = [(SCHEMAS[each.schema], each) for each in audit.schemas]
+    if audit.as_stock is not None:
+        rows.append(("stock nodes, where nothing bypasses", audit.as_stock))
+    return rows
+
+
+def example_rows(audit: Audit) -> list[tuple[int, str, int, str, str]]:
+    """The schema, the cause, the chunk, the reader and the writer of each example."""
+    rows = (
+        (each.schema, CAUSES[pair.cause], pair.chunk, pair.reader, pair.writer)
+        for _, each in named_results(audit)
+        for pair in each.examples
+    )
+    return list(dict.fromkeys(rows))

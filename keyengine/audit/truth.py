@@ -3,79 +3,136 @@
 So a key that leaves something out is caught under every schema, schema 2 with a bad plugin too.
 """
 
-from collections.abc import Sequence
-from itertools import pairwise
-from typing import NamedTuple
+from bisect import bisect_right
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import get_args
 
 from xxhash import xxh3_64_digest
 
-from keyengine.config import Config
-from keyengine.request import Request, values
-from keyengine.request.extra_key import EncodedKey
-from keyengine.request.tokens import TOKEN_BYTES
+from keyengine.audit.cache import LONGEST_RUN, Hit, Run, Writer
+from keyengine.logs.footprint import DIGEST_BYTES, ID_BYTES, Footprint, Part, PluginUse
 
-# A fingerprint is 8 bytes for each of these. The first that differs names a wrong hit's cause.
-_PARTS = ("lora", "cache_salt", "tags", "media_ids", "media_spans", "plugin", "tokens", "lookahead")
-_NOTHING = bytes(8)
-FINGERPRINT_BYTES = len(_PARTS) * len(_NOTHING)
+# An identity has a digest for each of these. The first that differs names a wrong hit's cause.
+_PARTS: tuple[str, ...] = get_args(Part)
+_OFFSETS = {part: index * DIGEST_BYTES for index, part in enumerate(_PARTS)}
+_NO_IDENTITY = bytes(len(_PARTS) * DIGEST_BYTES)
 
 
-class _Fact(NamedTuple):
-    start: int  # the first token that it changes
-    part: str
-    value: bytes
+class Truth:
+    """One request, as the reader or the writer of its chunks."""
 
+    __slots__ = ("_identities", "_starts", "footprint", "writer")
 
-def fingerprints(
-    config: Config, request: Request, plugin_extras: Sequence[EncodedKey]
-) -> list[bytes]:
-    """One for each chunk, a short tail included."""
-    facts: list[_Fact] = []
-    if lora := request.lora:
-        facts.append(
-            _Fact(lora.start, "lora", values.encode([lora.digest or [lora.name], lora.start]))
-        )
-    if request.cache_salt:
-        facts.append(_Fact(0, "cache_salt", request.cache_salt.encode()))
-    if request.tags:
-        facts.append(_Fact(0, "tags", values.encode(request.tags)))
-    for item in request.mm:
-        facts.append(_Fact(item.offset, "media_ids", item.identifier.encode()))
-        facts.append(_Fact(item.offset, "media_spans", values.encode([item.offset, item.length])))
-    facts += [_Fact(extra.start, "plugin", values.encode(extra)) for extra in plugin_extras]
-    facts.sort(reverse=True)
+    def __init__(self, footprint: Footprint, writer: Writer) -> None:
+        self.footprint = footprint
+        self.writer = writer
+        # Each identity holds from the chunk at its start until the next one's.
+        self._starts = [0]
+        self._identities = [_NO_IDENTITY]
+        settings = footprint.settings
+        for fact in footprint.facts:
+            if fact.start >= footprint.token_count + settings.lookahead:
+                break
+            chunk = max(fact.start - settings.lookahead, 0) // settings.chunk_size
+            identity = _with_fact(self._identities[-1], fact.part, fact.digest)
+            if chunk == self._starts[-1]:
+                self._identities[-1] = identity
+            else:
+                self._starts.append(chunk)
+                self._identities.append(identity)
 
-    packed = request.packed_tokens
-    reach = config.lookahead * TOKEN_BYTES
-    parts = dict.fromkeys(_PARTS[:-2], _NOTHING)
-    tokens = _NOTHING
-    result = []
-    identity = b"".join(parts.values())
-    size = config.chunk_size * TOKEN_BYTES
-    for start in range(0, len(packed), size):
-        end = min(start + size, len(packed))
-        while facts and facts[-1].start * TOKEN_BYTES < end + reach:
-            _, part, fact = facts.pop()
-            parts[part] = xxh3_64_digest(parts[part] + fact)
-            identity = b"".join(parts.values())
-        tokens = xxh3_64_digest(tokens + packed[start:end])
-        result.append(identity + tokens + xxh3_64_digest(packed[end : end + reach]))
-    return result
+    def identity_at(self, chunk: int) -> bytes:
+        return self._identities[bisect_right(self._starts, chunk) - 1]
 
+    def chunk_of(self, position: int) -> int:
+        return position // self.footprint.settings.chunk_size
 
-def overlap_start(request: Request) -> int | None:
-    """The offset of the first media item that another overlaps."""
-    in_order = sorted(request.mm, key=lambda item: item.offset)
-    return next((a.offset for a, b in pairwise(in_order) if b.offset < a.end), None)
+    def runs(self, ids: bytes, start: int, taint: str | None) -> Iterator[Run]:
+        """What it stores of the chain `ids`, from chunk `start` on."""
+        own = self.footprint
+        count = len(ids) // ID_BYTES
+        while start < count:
+            following = bisect_right(self._starts, start)
+            end = min(count, start + LONGEST_RUN, *self._starts[following : following + 1])
+            cut = slice(start * ID_BYTES, end * ID_BYTES)
+            identity = self._identities[following - 1]
+            yield Run(
+                ids[cut],
+                self.writer,
+                identity,
+                own.tokens[cut],
+                taint,
+                own.ahead[cut],
+                own.overlap,
+                own.plugins,
+            )
+            start = end
 
+    def differences(self, hit: Hit, schema: int) -> list[str | None]:
+        """For each chunk of `hit`, why it was not made for this request; None where it was."""
+        own = self.footprint
+        run = hit.run
+        cut = slice(hit.start * ID_BYTES, hit.end * ID_BYTES)
+        if (
+            run.identity == self.identity_at(hit.start) == self.identity_at(hit.end - 1)
+            and run.tokens.startswith(own.tokens[cut])
+            and run.ahead.startswith(own.ahead[cut])
+            and run.plugins == own.plugins
+        ):
+            return [None] * (hit.end - hit.start)
+        dropped_at = _dropped_at(run.plugins, own.plugins) if run.plugins != own.plugins else None
+        return [self._cause(hit, chunk, schema, dropped_at) for chunk in range(hit.start, hit.end)]
 
-def cause_of(stored: bytes, wanted: bytes, *, schema: int, overlaps: bool) -> str:
-    at = next(
-        at for at in range(0, FINGERPRINT_BYTES, 8) if stored[at : at + 8] != wanted[at : at + 8]
-    )
-    part = _PARTS[at // 8]
-    if part in ("media_ids", "media_spans", "tokens"):
-        if overlaps and schema < 2:
+    def _cause(self, hit: Hit, chunk: int, schema: int, dropped_at: int | None) -> str | None:
+        own = self.footprint
+        run = hit.run
+        stored = slice((chunk - hit.start) * ID_BYTES, (chunk - hit.start + 1) * ID_BYTES)
+        cut = slice(chunk * ID_BYTES, (chunk + 1) * ID_BYTES)
+        part = _first_difference(run.identity, self.identity_at(chunk))
+        if part is None and dropped_at is not None and self.chunk_of(dropped_at) <= chunk:
+            part = "plugin"
+        if part is None and run.tokens[stored] != own.tokens[cut]:
+            part = "tokens"
+        if part is None:
+            return None if run.ahead[stored] == own.ahead[cut] else "lookahead"
+        if part not in ("media_ids", "media_spans", "tokens"):
+            return part
+        overlaps = (position for position in (run.overlap, own.overlap) if position is not None)
+        if schema < 2 and any(self.chunk_of(position) <= chunk for position in overlaps):
             return "overlapping_media"
         return "media_16_bit" if part == "media_ids" and schema == 0 else "media"
-    return part
+
+
+@lru_cache(maxsize=4096)
+def _with_fact(identity: bytes, part: str, digest: bytes) -> bytes:
+    start = _OFFSETS[part]
+    end = start + DIGEST_BYTES
+    return identity[:start] + xxh3_64_digest(identity[start:end] + digest) + identity[end:]
+
+
+@lru_cache(maxsize=4096)
+def _first_difference(stored: bytes, wanted: bytes) -> str | None:
+    for part, at in _OFFSETS.items():
+        if stored[at : at + DIGEST_BYTES] != wanted[at : at + DIGEST_BYTES]:
+            return part
+    return None
+
+
+def _dropped_at(stored: tuple[PluginUse, ...], wanted: tuple[PluginUse, ...]) -> int | None:
+    """The first token of a plugin that made the same extra keys of different fields.
+
+    Only a plugin knows from where its field counts, so keys that do differ are taken at their word.
+    """
+    others = {use.name: use for use in stored}
+    starts = []
+    for use in wanted:
+        other = others.pop(use.name, None)
+        if other is None:
+            is_dropped = not use.made
+        else:
+            is_dropped = other.made == use.made and other.given != use.given
+        if is_dropped:
+            starts.append(use.start)
+    starts += [use.start for use in others.values() if not use.made]
+    return min(starts, default=None)

@@ -70,12 +70,12 @@ class Footprint(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     settings: Settings
     token_count: _Count
     keys: bytes  # under schema 2
-    tokens: bytes  # of the tokens alone, a short tail included
+    tokens: bytes  # of the tokens alone
     legacy_chunks: _Count  # how many LMCache stores; none if it rejects the request
     tenant: str | None = None
     legacy_suffix: bytes = b""  # of the salt or the tags that LMCache puts in a name
     substituted: tuple[bytes, bytes] | None = None  # with media, `tokens` under schemas 0 and 1
-    ahead: bytes = b""  # with lookahead, of the tokens that follow each chunk
+    ahead: bytes = b""  # with lookahead, of each chunk and the tokens that follow it
     facts: tuple[Fact, ...] = ()  # in order
     plugins: tuple[PluginUse, ...] = ()
     overlap: _Count | None = None  # the offset of the first media item that another overlaps
@@ -83,9 +83,10 @@ class Footprint(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     lost_media_at: _Count | None = None
 
     def __post_init__(self) -> None:
-        size = -(-self.token_count // self.settings.chunk_size) * ID_BYTES
+        size = len(self.tokens)
         if (
-            len(self.tokens) != size
+            size % ID_BYTES
+            or size > -(-self.token_count // self.settings.chunk_size) * ID_BYTES
             or len(self.keys) % ID_BYTES
             or len(self.keys) > size
             or self.legacy_chunks * ID_BYTES > size
@@ -113,6 +114,10 @@ class Footprinter:
         self._config = config
         self._legacy = LegacySchema(Config.load(config, legacy=recomputable(old.path)))
         self._legacy_keeps_tail = config.partial_chunks and old.path != "mp"
+        # A short tail is easy to guess, so it gets an id only where a stored name shows it too.
+        self._keeps_tail = self._legacy_keeps_tail or (
+            config.partial_chunks and not config.lookahead
+        )
         self._plugins = ProducerRunner([p for p in engine.producers if p.name not in BUILT_IN])
 
     def of(self, request: Request) -> Footprint:
@@ -165,7 +170,7 @@ class Footprinter:
         size = self.settings.chunk_size
         count, rest = divmod(len(packed) // TOKEN_BYTES, size)
         chain = _SHA256.chain(_ROOT, packed, 0, size, size, count, ()) if count else b""
-        if rest:
+        if rest and self._keeps_tail:
             parent = chain[-len(_ROOT) :] or _ROOT
             chain += _SHA256.chain(parent, packed, count * size, rest, rest, 1, ())
         return _halved(chain)
@@ -174,10 +179,10 @@ class Footprinter:
         size = self.settings.chunk_size * TOKEN_BYTES
         reach = self.settings.lookahead * TOKEN_BYTES
         ids = []
-        for chunk, at in enumerate(range(0, len(tokens), ID_BYTES), 1):
-            following = packed[chunk * size : chunk * size + reach]
-            # On their own so few tokens could be guessed.
-            ids.append(sha256(tokens[at : at + ID_BYTES] + following).digest()[:ID_BYTES])
+        for chunk in range(len(tokens) // ID_BYTES):
+            # With the chunk's own tokens, since the few that follow it could be guessed.
+            window = packed[chunk * size : (chunk + 1) * size + reach]
+            ids.append(sha256(_ROOT + window).digest()[:ID_BYTES])
         return b"".join(ids)
 
 
