@@ -9,6 +9,9 @@ def pack_ints(sequence: Sequence[object], /) -> bytes | None:
 def pack_buffer(source: object, is_signed: bool, big_endian: bool, /) -> bytes | None:
     """A one-dimensional integer buffer as uint32 little-endian; None unless all fit."""
 
+def pack_json(text: object, /) -> bytes | None:
+    """The bytes of a JSON array as uint32 little-endian; None unless all are integers that fit."""
+
 def chain(
     kernel: int,
     parent: bytes,

@@ -1,15 +1,14 @@
-"""Opens text files as people have them: gzipped or not, in UTF-8, -16 or -32, with any newline."""
+"""Opens text files as people have them: compressed, in UTF-8, -16 or -32, with any newline."""
 
 import codecs
-import gzip
 import io
-import zlib
 from typing import IO, Any
 
-# What reading a damaged or truncated file can raise.
-READ_ERRORS = (OSError, EOFError, UnicodeError, zlib.error)
+from keyengine._util.compressed import decompressed
 
-_GZIP_MAGIC = b"\x1f\x8b"
+# What reading a damaged or truncated file can raise.
+READ_ERRORS = (OSError, EOFError, UnicodeError)
+
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -22,7 +21,9 @@ class _Rewound(io.RawIOBase):
     """A stream with its first bytes put back, since a pipe cannot seek."""
 
     def __init__(self, stream: Any) -> None:
-        self.head: bytes = stream.read(4)
+        self.head = b""
+        while len(self.head) < 4 and (more := stream.read(4 - len(self.head))):
+            self.head += more
         self._pending = self.head
         # read1 returns what has arrived, so a live log is answered line by line.
         self._read = getattr(stream, "read1", stream.read)
@@ -44,8 +45,8 @@ def open_text(stream: IO[bytes]) -> IO[str]:
     Bytes that are not UTF-8 become lone surrogates, which spoil only their own line.
     """
     raw = _Rewound(stream)
-    if raw.head.startswith(_GZIP_MAGIC):
-        raw = _Rewound(gzip.GzipFile(fileobj=io.BufferedReader(raw)))
+    if (content := decompressed(raw.head, raw)) is not None:
+        raw = _Rewound(content)
     encoding = _encoding(raw.head)
     errors = "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass"
     return io.TextIOWrapper(io.BufferedReader(raw, 1 << 16), encoding, errors)

@@ -35,7 +35,11 @@ ignore_option = click.option(
     help="Skip this unknown log field, which you know is no identity. Once for each field.",
 )
 store_option = click.option(
-    "--store", "store_url", required=True, metavar="URL", help="A directory, or redis://HOST:PORT."
+    "--store",
+    "store_url",
+    required=True,
+    metavar="URL",
+    help="A directory, redis://HOST:PORT or s3://BUCKET.",
 )
 yes_option = click.option("--yes", is_flag=True, help="Delete without asking.")
 
@@ -98,7 +102,7 @@ _block_size_option = click.option(
     "--block-size",
     type=click.IntRange(1, 2**31),
     metavar="TOKENS",
-    help="What an id stands for, in a trace that does not say.  [default: 512]",
+    help="What an id stands for in a trace.  [default: the power of two that fits]",
 )
 
 

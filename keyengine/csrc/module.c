@@ -19,6 +19,7 @@ static PyMethodDef methods[] = {
     {"kernels", kernel_names, METH_NOARGS, NULL},
     {"pack_ints", ke_pack_ints, METH_O, NULL},
     {"pack_buffer", ke_pack_buffer, METH_VARARGS, NULL},
+    {"pack_json", ke_pack_json, METH_O, NULL},
     {"chain", ke_chain, METH_VARARGS, NULL},
     {"tuple_step", ke_tuple_step, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -15,6 +15,7 @@ extern int ke_kernel_count;
 
 PyObject *ke_pack_ints(PyObject *module, PyObject *sequence);
 PyObject *ke_pack_buffer(PyObject *module, PyObject *args);
+PyObject *ke_pack_json(PyObject *module, PyObject *source);
 PyObject *ke_chain(PyObject *module, PyObject *args);
 PyObject *ke_tuple_step(PyObject *module, PyObject *args);
 

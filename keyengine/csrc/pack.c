@@ -135,3 +135,49 @@ done:
     PyBuffer_Release(&view);
     return packed;
 }
+
+static inline const uint8_t *skip_blanks(const uint8_t *at, const uint8_t *end) {
+    while (at < end && (*at == ' ' || *at == '\n' || *at == '\r' || *at == '\t'))
+        at++;
+    return at;
+}
+
+/* Reads the `count` numbers between the brackets, where `end` is the closing one. */
+static int pack_numbers(const uint8_t *at, const uint8_t *end, Py_ssize_t count, uint8_t *out) {
+    for (Py_ssize_t i = 0; i < count; i++) {
+        const uint8_t *first = at = skip_blanks(at, end);
+        uint64_t token = 0;
+        /* The closing bracket ends a run of digits, so this needs no other bound. */
+        while ((uint8_t)(*at - '0') < 10)
+            token = token * 10 + (uint8_t)(*at++ - '0');
+        Py_ssize_t digits = at - first;
+        if (UNLIKELY(!digits || digits > 10 || token > UINT32_MAX || (digits > 1 && *first == '0')))
+            return 0;
+        store_token(out + 4 * i, (uint32_t)token);
+        at = skip_blanks(at, end);
+        if (UNLIKELY(i + 1 < count ? *at++ != ',' : at != end))
+            return 0;
+    }
+    return 1;
+}
+
+PyObject *ke_pack_json(PyObject *Py_UNUSED(module), PyObject *source) {
+    Py_buffer view;
+    if (PyObject_GetBuffer(source, &view, PyBUF_SIMPLE) < 0)
+        return NULL;
+    const uint8_t *text = view.buf;
+    PyObject *packed;
+    if (view.len < 2 || view.len > PY_SSIZE_T_MAX / 4 || *text != '[' || text[view.len - 1] != ']') {
+        packed = Py_NewRef(Py_None);
+    } else {
+        const uint8_t *end = text + view.len - 1;
+        Py_ssize_t count = skip_blanks(text + 1, end) != end;
+        for (const uint8_t *at = text; at < end; at++)
+            count += *at == ',';
+        packed = PyBytes_FromStringAndSize(NULL, 4 * count);
+        if (packed && !pack_numbers(text + 1, end, count, (uint8_t *)PyBytes_AS_STRING(packed)))
+            Py_SETREF(packed, Py_NewRef(Py_None));
+    }
+    PyBuffer_Release(&view);
+    return packed;
+}

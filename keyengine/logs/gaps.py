@@ -7,7 +7,7 @@ find what the writer could not report: a lost file, a race with truncation, a cr
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -35,7 +35,8 @@ class Stamp(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True)
     number: Annotated[int, Meta(ge=1)]
     complete_until: float  # each request that arrived before then is in this record or an earlier
     closed: bool = False
-    crashed: str | None = None  # on a gap record: the writer whose end it reports
+    # On the gap of a crash: the writer that crashed, and the number of its last record.
+    crashed: tuple[str, int] | None = None
 
 
 def gap_entry(
@@ -62,18 +63,24 @@ class _Run:
     source: str | None
 
 
+class _End(NamedTuple):
+    number: int
+    time: float | None
+
+
 class Continuity:
     """Follows the numbers of every writer, through files that come in any order."""
 
     def __init__(self) -> None:
         self._runs: dict[str, list[_Run]] = defaultdict(list)
-        self._ended: set[str] = set()
+        self._ends: dict[str, _End] = {}
 
     def note(self, stamp: Stamp, timestamp: float | None, line: int, source: str | None) -> None:
         if stamp.closed:
-            self._ended.add(stamp.id)
+            self._ends[stamp.id] = _End(stamp.number, timestamp)
         if stamp.crashed is not None:
-            self._ended.add(stamp.crashed)
+            writer, last_number = stamp.crashed
+            self._ends[writer] = _End(last_number, timestamp)
         runs = self._runs[stamp.id]
         if not runs or runs[-1].last.number + 1 != stamp.number:
             runs.append(_Run(stamp.number, timestamp, stamp, line, source))
@@ -93,8 +100,11 @@ class Continuity:
                 if (missing := run.first - reached.last.number - 1) > 0:
                     yield _after(reached, "missing", missing, run.first_time)
                 reached = max(reached, run, key=lambda each: each.last.number)
-            if edges and writer not in self._ended:
+            end = self._ends.get(writer)
+            if end is None and edges:
                 yield _after(reached, "unclosed", 1, None)
+            elif end is not None and end.number > reached.last.number:
+                yield _after(reached, "missing", end.number - reached.last.number, end.time)
 
 
 def _after(run: _Run, cause: str, dropped: int, until: float | None) -> LogEntry:

@@ -3,11 +3,12 @@ from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import IO, TypeAlias
 
+from keyengine._util.compressed import UnreadFormatError
 from keyengine._util.textfile import READ_ERRORS, open_text
 from keyengine.errors import LogError
 from keyengine.logs.entry import LogEntry
 from keyengine.logs.framing import frames
-from keyengine.logs.records import RecordParser
+from keyengine.logs.records import RecordParser, count_entries
 
 LogSource: TypeAlias = "str | os.PathLike[str] | IO[bytes]"
 
@@ -34,16 +35,21 @@ def read_entries(stream: IO[bytes], parser: RecordParser) -> Iterator[LogEntry]:
             else:
                 yield LogEntry(line, error=LogError(problem), source=parser.source)
     except READ_ERRORS as error:
-        damage = f"the log is truncated or damaged from here on ({error})"
-        yield LogEntry(line + 1, error=LogError(damage), source=parser.source)
+        yield LogEntry(line + 1, error=read_failure(error), source=parser.source)
+
+
+def read_failure(error: Exception) -> LogError:
+    if isinstance(error, UnreadFormatError):
+        return LogError(str(error), reason="other_format")
+    return LogError(f"the log is truncated or damaged from here on ({error})")
 
 
 def count_records(stream: IO[bytes]) -> int:
-    """How many records `stream` holds, without parsing them. `read_log` reports any damage."""
+    """How many entries `stream` holds, with little parsing. `read_log` reports any damage."""
     count = 0
     with suppress(*READ_ERRORS):
-        for _ in frames(open_text(stream)):
-            count += 1
+        for frame in frames(open_text(stream)):
+            count += count_entries(frame.text)
     return count
 
 

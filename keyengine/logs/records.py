@@ -1,18 +1,19 @@
 """Turns one JSON record into entries. An unknown field is refused, since it may be identity."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
 from keyengine.errors import KeyEngineError, LogError, printable, quote
-from keyengine.logs import fields
+from keyengine.logs import fields, foreign
 from keyengine.logs.entry import LogEntry, Outcome
 from keyengine.logs.gaps import Continuity, Stamp, gap_entry
 from keyengine.logs.keyed import Keyed
+from keyengine.logs.plain import plain_entry
 from keyengine.logs.requests import REQUEST_FIELDS, read_request
-from keyengine.logs.traces import TRACE_FIELDS, trace_request
+from keyengine.logs.traces import TRACE_FIELDS, Conversation, Trace, is_conversation
 
 _OF_ANY = frozenset(["request_id", "timestamp", "started", "writer"])
 _OF_SERVED = _OF_ANY | {
@@ -27,31 +28,88 @@ _OF_GAP = _OF_ANY | {"dropped", "gap"}
 _LONGEST_REASON = 400
 
 
-@dataclass
+def count_entries(text: str) -> int:
+    """Only a conversation and a writer's last record give other than one."""
+    if '"closed"' in text or '"requests"' in text:
+        with suppress(KeyEngineError):
+            record = fields.decode(text)
+            if is_conversation(record):
+                return len(Conversation(record).turns)
+            return int(not _is_closing(record, fields.read_as(record, "writer", Stamp)))
+    return 1
+
+
+def _is_closing(record: dict[str, Any], stamp: Stamp | None) -> bool:
+    return stamp is not None and stamp.closed and record.keys() <= _OF_ANY
+
+
 class RecordParser:
     """For the records of one file."""
 
-    waived: Collection[str] = ()
-    block_size: int | None = None  # of a trace that does not state it
-    source: str | None = None
-    continuity: Continuity = field(default_factory=Continuity)
+    def __init__(
+        self,
+        waived: Collection[str] = (),
+        block_size: int | None = None,
+        source: str | None = None,
+        continuity: Continuity | None = None,
+    ) -> None:
+        self.source = source
+        self._waived = waived
+        self._trace = Trace(block_size)
+        self._continuity = continuity or Continuity()
+        self._other_formats: set[foreign.Format] = set()
 
-    def entries(self, line: int, text: str) -> list[LogEntry]:
-        request_id = None
+    def entries(self, line: int, text: str) -> Iterable[LogEntry]:
+        if entry := plain_entry(line, text, self.source, self._continuity):
+            return [entry]
         try:
             record = fields.decode(text)
+        except LogError as error:
+            other = foreign.format_of_text(text)
+            if other is None and self._other_formats and not text.startswith("{"):
+                return []  # a banner, a traceback or a row of the file that was named
+            return self._failure(line, None, error, other)
+        request_id = None
+        try:
             request_id = fields.read_request_id(record.get("request_id"))
+            if is_conversation(record):
+                return self._turns(line, Conversation(record))
             return self._entries(line, request_id, record)
         except KeyEngineError as error:
-            return [LogEntry(line, request_id, error=error, source=self.source)]
+            return self._failure(line, request_id, error, foreign.format_of_record(record))
+
+    def _failure(
+        self,
+        line: int,
+        request_id: str | int | None,
+        error: KeyEngineError,
+        other: foreign.Format | None,
+    ) -> list[LogEntry]:
+        if other is not None:
+            if other in self._other_formats:
+                return []
+            self._other_formats.add(other)
+            error = other.refusal()
+        return [LogEntry(line, request_id, error=error, source=self.source)]
+
+    def _turns(self, line: int, conversation: Conversation) -> Iterator[LogEntry]:
+        for number, turn in enumerate(conversation.turns, 1):
+            name = f"{conversation.name}:{number}"
+            try:
+                request = conversation.request(turn, number)
+                timestamp = fields.read_time(turn, "t")
+            except KeyEngineError as error:
+                yield LogEntry(line, name, error=error, source=self.source)
+            else:
+                yield LogEntry(line, name, request, timestamp=timestamp, source=self.source)
 
     def _entries(
         self, line: int, request_id: str | int | None, record: dict[str, Any]
     ) -> list[LogEntry]:
         timestamp = fields.read_time(record, "timestamp")
         if stamp := fields.read_as(record, "writer", Stamp):
-            self.continuity.note(stamp, timestamp, line, self.source)
-            if stamp.closed and record.keys() <= _OF_ANY:
+            self._continuity.note(stamp, timestamp, line, self.source)
+            if _is_closing(record, stamp):
                 return []
         started = fields.read_time(record, "started")
         if record.get("dropped") is not None:
@@ -86,9 +144,9 @@ class RecordParser:
             return {"unknown_writer": why, "error": LogError(problem, reason="unknown_writer")}
         if record.get("hash_ids") is not None:
             self._allow(record, _OF_TRACE)
-            return {"known": trace_request(record, self.waived, self.block_size)}
+            return {"known": self._trace.request(record, self._waived)}
         self._allow(record, _OF_TRACE if "hash_ids" in record else _OF_REQUEST)
-        return {"known": read_request(record, self.waived)}
+        return {"known": read_request(record, self._waived)}
 
     def _gap(
         self, line: int, record: dict[str, Any], started: float | None, timestamp: float | None
@@ -102,4 +160,4 @@ class RecordParser:
 
     def _allow(self, record: dict[str, Any], known: frozenset[str]) -> None:
         if not known.issuperset(record):
-            fields.refuse_unknown(record, known, "", self.waived)
+            fields.refuse_unknown(record, known, "", self._waived)
