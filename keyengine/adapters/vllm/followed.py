@@ -1,15 +1,17 @@
 """What the scheduler and a connector both need done for a request. Each thing is done once."""
 
-import logging
+from msgspec.structs import replace
 
 from keyengine.adapters.vllm.interface import VLLMRequest
 from keyengine.adapters.vllm.shared import SchedulerState
 from keyengine.adapters.vllm.tracking import Reading, logged_request
 from keyengine.adapters.vllm.weights import Weights
+from keyengine.engine import KeyEngine
 from keyengine.errors import IdentityError, KeyEngineError
+from keyengine.logs import Outcome
+from keyengine.logs.served import Served
+from keyengine.request import Request
 from keyengine.request.identity import LoRA
-
-_logger = logging.getLogger("keyengine")
 
 
 class FollowedRequest:
@@ -22,7 +24,9 @@ class FollowedRequest:
         self._reading: Reading | None = None
         self._lora: LoRA | None = None
         self._is_counted = False
-        self._is_finished = False
+        self._engine: KeyEngine | None = None
+        self._outcome = Outcome()
+        self._ticket = None if shared.log is None else shared.log.begin()
 
     def screen(self) -> IdentityError | None:
         """Why its fields keep it out of every cache, if they do."""
@@ -42,6 +46,7 @@ class FollowedRequest:
             shared = self._shared
             self._reading = Reading(self.source, weights.lora, shared.release, shared.screen)
         self._lora = weights.lora if weights.doubt is None else None
+        self._engine = weights.engine
         return self._reading
 
     def forget_reading(self) -> None:
@@ -52,16 +57,28 @@ class FollowedRequest:
         """Only the first cause counts."""
         if not self._is_counted:
             self._is_counted = True
+            self._outcome = replace(self._outcome, bypass_reason=cause.reason)
             self._shared.bypasses.record(cause, self.source.request_id)
 
+    def count_hit(self, schema: int, tokens: int) -> None:
+        """It loads `tokens` from the cache. What it loads after a preemption may be its own."""
+        if not self.source.num_preemptions:
+            self._outcome = replace(self._outcome, hit_tokens=tokens, hit_schema=schema)
+
     def finish(self) -> None:
-        log = self._shared.log
-        if log is None or self._is_finished:
+        shared = self._shared
+        if shared.log is None or self._ticket is None or self._ticket.is_used:
             return
-        self._is_finished = True
+        request: Request | str
         try:
-            request = logged_request(self.source, self._lora, self._shared.release)
-            request_id = self.source.request_id
-            log.write(request, request_id=request_id, bypassed=not self.used_legacy_keys)
+            request = logged_request(self.source, self._lora, shared.release)
         except KeyEngineError as error:
-            _logger.warning("a request is missing from the request log: %s", error)
+            request = error.reason
+        served = Served(
+            self.source.request_id,
+            request,
+            self._engine or shared.weights.engine,
+            self._outcome,
+            bypassed=not self.used_legacy_keys,
+        )
+        shared.log.write(self._ticket, served)

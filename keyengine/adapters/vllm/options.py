@@ -3,11 +3,11 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import msgspec
 import tomli_w
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from keyengine.config import Config
 from keyengine.errors import ConfigError, unknown_name
@@ -19,6 +19,8 @@ class Options(Struct, frozen=True):
     config: str | dict[str, Any] | None = None
     write_config: str | None = None
     request_log: str | None = None
+    request_log_max_bytes: Annotated[int, Meta(ge=1)] | None = None
+    request_log_keys_only: bool = False
     weight_version_file: str | None = None
     trust_new_adapters: bool = False
     separate_object_groups: bool = False  # the MP server's flag of that name

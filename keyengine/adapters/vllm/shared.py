@@ -14,7 +14,9 @@ from keyengine.adapters.vllm.screening import Screen
 from keyengine.adapters.vllm.suspects import SuspectBlocks
 from keyengine.adapters.vllm.weights import LoadedWeights, PrefixCacheOrigins
 from keyengine.engine import KeyEngine
-from keyengine.logs import LogWriter
+from keyengine.errors import ConfigError
+from keyengine.logs.engine_log import EngineLog
+from keyengine.logs.keying import check_keyable
 
 if TYPE_CHECKING:
     from keyengine.adapters.vllm.followed import FollowedRequest
@@ -33,13 +35,26 @@ class SchedulerState:
         self.bypasses = Bypasses()
         # By each one's `RequestKeys`, so that a connector that drops those leaks nothing.
         self.running: WeakKeyDictionary[object, VLLMRequest] = WeakKeyDictionary()
-        self.log = None if options.request_log is None else LogWriter(options.request_log)
+        self.log = _open_log(engine, options)
         # Whether `KeyedScheduler` makes the block hashes, so that a local hit is a right one.
         self.is_keyed = False
         # The requests that it follows, by the id() of vLLM's object.
         self.scheduled: dict[int, FollowedRequest] = {}
         if (made := _made.get()) is not None:
             made.append(self)
+
+
+def _open_log(engine: KeyEngine, options: Options) -> EngineLog | None:
+    keys_only = options.request_log_keys_only
+    if options.request_log is None:
+        if keys_only or options.request_log_max_bytes:
+            raise ConfigError("the request log has options, but no path; set keyengine.request_log")
+        return None
+    if keys_only:
+        check_keyable(engine.config)
+    return EngineLog(
+        options.request_log, max_bytes=options.request_log_max_bytes, keys_only=keys_only
+    )
 
 
 @contextmanager
