@@ -1,7 +1,9 @@
 """What tests of every kind share. It imports nothing that an engine's environment lacks."""
 
+import contextlib
 import json
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -83,6 +85,18 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def quiet_ports(count):
+    """Free ones below the range for outgoing connections, which could take one in a slow start."""
+    ports = []
+    for port in random.SystemRandom().sample(range(20_000, 32_000), 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            ports.append(port)
+        if len(ports) == count:
+            return ports
+    raise AssertionError("no free port")
 
 
 def wait_until(condition, what, seconds=30):

@@ -9,7 +9,6 @@ from keyengine.key import KeyChain, end_of
 from keyengine.stores.reader import StoreReader
 
 # Most misses come early, so the first question is small; a long hit still takes few round trips.
-_FIRST_BATCH = 32
 _GROWTH = 8
 _LARGEST_BATCH = 8192
 
@@ -93,7 +92,7 @@ def _trailing_chunks(config: Config) -> list[int | None]:
 
 def _count_leading(store: StoreReader, names: list[str]) -> int:
     at = 0
-    size = _FIRST_BATCH
+    size = getattr(store, "first_batch", StoreReader.first_batch)  # it may be no subclass
     while at < len(names):
         found = store.contains(names[at : at + size])
         if not all(found):

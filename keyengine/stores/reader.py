@@ -24,6 +24,7 @@ class StoreReader(ABC):
     """Safe to share between threads."""
 
     url: str  # without credentials
+    first_batch: int = 32  # how many names `lookup` asks for before it knows that any is there
 
     @abstractmethod
     def contains(self, names: Sequence[str]) -> list[bool]:

@@ -1,6 +1,7 @@
-"""One behaviour suite, on a directory, a Redis server and a Redis cluster."""
+"""One behaviour suite, on a directory, a Redis server, a Redis cluster and S3."""
 
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -9,28 +10,20 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from keyengine import ConfigError, Request, StoreError, tenant_handle
-from keyengine.stores import Hit, erase, inventory, lookup, open_store
-from migrate.fleet import StockWriter
+from keyengine.stores import Hit, erase, inventory, lookup, open_store, read_name
+from stores.kit import TARGETS, P, StockWriter, copy_a_batch, legacy_names, names_of
 from support import RedisServer, free_port, make_engine, wait_until
 
-P = list(range(80))
-TARGETS = ["native", "lmcache-inprocess", "lmcache-mp"]
+
+@pytest.fixture
+def store_url(any_store_url):
+    return any_store_url
 
 
 @pytest.fixture
 def store(store_url):
     with open_store(store_url) as opened:
         yield opened
-
-
-def names_of(request=None, **settings):
-    engine = make_engine(chunk_size=8, **settings)
-    return engine.stored_names(engine.keys(request or Request(P)), all_shards=True)
-
-
-def legacy_names(path="inprocess", **identity):
-    engine = make_engine(chunk_size=8, legacy={"vllm": False, "path": path})
-    return engine.legacy_keys(Request(P, **identity)).texts()
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -48,15 +41,25 @@ def test_put_get_scan_delete(store, target):
 
 
 @pytest.mark.parametrize(
-    ("path", "identity"), [("inprocess", {"tags": {"é": "../x y"}}), ("mp", {"cache_salt": "租 %"})]
+    ("path", "identity"),
+    [
+        ("inprocess", {"tags": {"é": "..x+ y?versionId=1"}}),
+        ("inprocess", {"tags": {"é": "../x y"}}),
+        ("mp", {"cache_salt": "租 %"}),
+        ("mp", {"cache_salt": "metadata"}),
+    ],
 )
 def test_lmcache_s_own_layout_is_read(store, store_url, path, identity):
+    is_lost_in_s3 = store_url.startswith("s3:") and "/" in str(identity)
     names = legacy_names(path, **identity)
     StockWriter(store_url, path).write({names[0]: b"kv"})
-    assert store.contains(names[:2]) == [True, False]
-    assert store.get(names[0]) == StockWriter.whole(b"kv", path)
+    assert store.contains(names[:2]) == [not is_lost_in_s3, False]
     [(entry, name)] = store.scan()
-    assert (entry.name, name.schema, name.namespace) == (names[0], 1, "org/vlm")
+    assert store.read(entry) == StockWriter.whole(b"kv", path)
+    assert store.get(names[0]) == (None if is_lost_in_s3 else store.read(entry))
+    listed, model = (store.flatten(text).get(entry.form, text) for text in (names[0], "org/vlm"))
+    assert (entry.name, name.schema, name.namespace) == (listed, 1, model)
+    assert store.find([entry.name], [entry.form]) == [entry]
 
 
 def test_a_tag_never_finds_the_entry_of_one_that_is_stored_alike(redis_server, tmp_path):
@@ -86,7 +89,7 @@ def test_only_an_entry_s_name_can_be_written(store, name):
         store.put(name, b"x")
 
 
-@pytest.mark.parametrize("tag", ["x" * 4000, "a\0b"])
+@pytest.mark.parametrize("tag", ["x" * 4000, "x" * 400, "a\0b"])
 def test_a_name_that_no_file_can_have_is_a_miss(store, tag):
     assert store.contains(legacy_names(tags={"t": tag})[:1]) == [False]
 
@@ -129,6 +132,46 @@ def test_a_copy_expires_with_its_source(request, server, target):
     store = open_store(server.url)
     store.copy([(store.find([old])[0], new)])
     assert 0 < server.client.ttl(new + ("" if target == "native" else "kv_bytes")) <= 1000
+
+
+def test_only_the_version_that_was_listed_is_copied(store, store_url):
+    old, new, writer = legacy_names(), names_of(target=TARGETS[1]), StockWriter(store_url)
+    writer.write(dict.fromkeys(old[:2], b"first"))
+    listed = {name.hash: entry for entry, name in store.scan()}
+    sources = [listed[read_name(name).hash] for name in old[:2]]
+    writer.write({old[0]: b"another"})
+    with store.lock():
+        assert store.copy(list(zip(sources, new, strict=False))) == ["gone", "copied"]
+    assert [store.get(name) for name in new[:2]] == [None, StockWriter.whole(b"first")]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_empty_entry_is_none_and_blocks_no_copy(store, store_url, target):
+    empty, full, *_ = legacy_names("mp")
+    new = names_of(target=target)[0]
+    StockWriter(store_url, "mp").write({empty: b"", full: b"kv"})
+    store.put(new, b"")
+    assert store.contains([empty, new, full]) == [False, False, True]
+    assert store.find([empty, new]) == [None, None]
+    listed = {entry.name: (entry, name) for entry, name in store.scan()}
+    assert [each for each, (_, name) in listed.items() if name] == [full]
+    with store.lock():
+        assert store.copy([(listed[empty][0], new)]) == ["gone"]
+        assert store.copy([(listed[full][0], new)]) == ["copied"]
+    assert store.get(new) == b"kv"
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_other_processes_describe_and_copy_under_one_lock(store, store_url, method):
+    old, new = legacy_names(), names_of()
+    StockWriter(store_url, local_disk=True).write({name: name.encode() for name in old})
+    new_names = {read_name(name).hash: new_name for name, new_name in zip(old, new, strict=True)}
+    items = [item for batch in store.listing() for item in batch]
+    jobs = [(store.reopener(), items[start::2], new_names) for start in range(2)]
+    with store.lock(), multiprocessing.get_context(method).Pool(2) as workers:
+        outcomes = workers.starmap(copy_a_batch, jobs)
+    assert [*outcomes[0], *outcomes[1]] == ["copied"] * len(old)
+    assert list(map(store.get, new)) == list(map(store.get, old))
 
 
 def test_records_are_not_entries(store):
@@ -226,9 +269,10 @@ def test_holdings_and_erasing(store, store_url):
             for h in inventory.holdings(store)
         }
 
-    others = {(1, "org/vlm", a): (1, 3), (None, None, None): (1, 7)}
+    others = {(None, None, None): (1, 7)}
     assert len(held()) == 6
-    assert erase(store, tenant=a).entries == 6
+    assert held()[1, "org/vlm", a] == (1, 3)
+    assert erase(store, tenant=a).entries == 7
     assert held() == others | {(2, first, b): (3, 6), (2, first, None): (3, 6)}
     assert erase(store, namespace=first).entries == 6
     assert held() == others
@@ -237,8 +281,8 @@ def test_holdings_and_erasing(store, store_url):
 def test_a_store_that_cannot_be_opened_says_why_and_hides_the_password(tmp_path):
     with pytest.raises(StoreError, match="No such file"):
         open_store(tmp_path / "missing")
-    with pytest.raises(ConfigError, match="scheme s3://"):
-        open_store("s3://bucket")
+    with pytest.raises(ConfigError, match="scheme gs://"):
+        open_store("gs://bucket")
     with pytest.raises(StoreError, match="refused") as refusal:
         open_store(f"redis://user:hunter2@127.0.0.1:{free_port()}")
     assert "hunter2" not in str(refusal.value)

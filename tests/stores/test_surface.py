@@ -69,9 +69,9 @@ def test_every_type_that_a_store_or_a_judge_mentions_is_exported():
 
 
 @pytest.fixture
-def filled(store_url):
+def filled(any_store_url):
     """Two entries for each of two tenants, under each of two models."""
-    with open_store(store_url) as store:
+    with open_store(any_store_url) as store:
         for engine in (ENGINE, ENGINE.derive(model="org/other")):
             for salt in ("acme", "zeta"):
                 for name in engine.keys(Request(range(8), cache_salt=salt)).texts():

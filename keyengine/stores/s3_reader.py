@@ -1,0 +1,140 @@
+"""Finds and reads the entries of an S3 bucket."""
+
+import os
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from keyengine.key import SCHEMA
+from keyengine.stores.reader import Entry, StoreReader
+from keyengine.stores.s3_link import S3Link, S3Refusal
+from keyengine.stores.s3_names import can_be_a_key, form_of, has_a_lookalike, object_key
+from keyengine.stores.s3_url import parse_s3_url
+
+# A copy's ETag differs from its source's after a multipart upload, or under KMS. So a copy carries
+# its source's in this field of its metadata.
+SOURCE_ETAG = "keyengine-source-etag"
+_HEADS_FOR_A_PAGE = 32  # about what a full page of a listing costs us
+
+
+class Found(NamedTuple):
+    size: int
+    modified: float
+    etag: str
+    source_etag: str | None = None  # a listing does not give it
+
+    @classmethod
+    def of_listed(cls, item: dict[str, Any]) -> "Found":
+        return cls(item["Size"], item["LastModified"].timestamp(), item["ETag"].strip('"'))
+
+    @property
+    def version(self) -> str:
+        return self.source_etag or self.etag
+
+    def entry(self, name: str, form: str) -> Entry:
+        return Entry(name, form, self.size, self.modified, self.version)
+
+
+class S3Reader(StoreReader):
+    first_batch = 4  # each name is a request of its own
+
+    def __init__(self, url: str, *, timeout: float = 30.0) -> None:
+        self._address = parse_s3_url(url)
+        self._link = S3Link(self._address.bucket, timeout)
+        self._failing = self._link.failing
+        self.url = self._link.url
+        # A directory bucket (S3 Express) lists in no order.
+        self._lists_in_order = not self._address.bucket.endswith(("--x-s3", "--xa-s3"))
+
+    def contains(self, names: Sequence[str]) -> list[bool]:
+        keys = list(map(_sure_key, names))
+        with self._failing("read"):
+            found = self._look_for(keys, with_versions=False)
+        return [key in found for key in keys]
+
+    def find(self, names: Sequence[str], forms: Sequence[str] | None = None) -> list[Entry | None]:
+        keys = list(map(_sure_key, names) if forms is None else map(object_key, names, forms))
+        forms = list(map(form_of, names)) if forms is None else forms
+        with self._failing("read"):
+            found = self._look_for(keys, with_versions=True)
+        return [
+            found[key].entry(name, form) if key in found else None
+            for name, form, key in zip(names, forms, keys, strict=True)
+        ]
+
+    def _look_for(self, keys: Iterable[str], *, with_versions: bool) -> dict[str, Found]:
+        """Those of the objects that are there and not empty."""
+        wanted = sorted(filter(can_be_a_key, set(keys)))
+        found: dict[str, Found | None] = {}
+        for _, of_one_owner in groupby(wanted, _owner_of):
+            found.update(self._by_listing(list(of_one_owner)))
+        was_listed = bool(found)
+        unsure = [
+            key
+            for key in wanted
+            if key not in found or (with_versions and found[key] and _may_be_a_copy(key))
+        ]
+        found.update(zip(unsure, self._link.each(self._head, unsure), strict=True))
+        if wanted and not was_listed and not any(found.values()):
+            self._link.call("head_bucket")  # a bucket that is gone is an outage, not a miss
+        return {key: each for key, each in found.items() if each and each.size}
+
+    def _by_listing(self, keys: list[str]) -> Iterator[tuple[str, Found | None]]:
+        """Answers for the first of the sorted `keys`, for as long as a page answers enough."""
+        prefix = os.path.commonprefix(keys)
+        # Servers that keep objects as files list a name with "/" out of order, or changed.
+        if not self._lists_in_order or any("/" in key for key in keys):
+            return
+        done = 0
+        while len(keys) - done >= _HEADS_FOR_A_PAGE:
+            page = self._link.call("list_objects_v2", Prefix=prefix, StartAfter=keys[done][:-1])
+            listed = {item["Key"]: item for item in page.get("Contents", ())}
+            end = bisect_right(keys, max(listed, default="")) if page["IsTruncated"] else len(keys)
+            for key in keys[done:end]:
+                yield key, Found.of_listed(listed[key]) if key in listed else None
+            if end - done < _HEADS_FOR_A_PAGE:
+                return
+            done = end
+
+    def _head(self, key: str) -> Found | None:
+        try:
+            reply = self._link.call_if_there("head_object", key)
+        except S3Refusal as refusal:
+            if refusal.status == 414 or (refusal.status == 400 and len(key.encode()) > 255):
+                return None  # too long for this server, so nobody has written it
+            raise
+        if reply is None:
+            return None
+        metadata = {name.lower(): value for name, value in reply["Metadata"].items()}
+        return Found(
+            size=reply["ContentLength"],
+            modified=reply["LastModified"].timestamp(),
+            etag=reply["ETag"].strip('"'),
+            source_etag=metadata.get(SOURCE_ETAG),
+        )
+
+    def read(self, entry: Entry) -> bytes | None:
+        with self._failing("read"):
+            return self._read_object(object_key(entry.name, entry.form))
+
+    def _read_object(self, key: str) -> bytes | None:
+        reply = self._link.call_if_there("get_object", key)
+        return None if reply is None else bytes(reply["Body"])
+
+    def close(self) -> None:
+        self._link.close()
+
+
+def _sure_key(name: str) -> str:
+    """Empty, which no object's key is, if the object could hold another name's KV."""
+    return "" if has_a_lookalike(name) else object_key(name, form_of(name))
+
+
+def _owner_of(key: str) -> str:
+    """The model of an LMCache name, or all of a native key but its digest."""
+    return key.partition("@")[0] if "@" in key else key.rpartition(".")[0]
+
+
+def _may_be_a_copy(key: str) -> bool:
+    return key.startswith(f"ke{SCHEMA}.")
