@@ -11,7 +11,7 @@ _FILTER_BYTES = 32 << 20
 
 
 class SeenKeys:
-    """Maps keys to small values. A key is put once."""
+    """Maps keys to small values. A key's last value holds."""
 
     def __init__(self, most_in_memory: int = 500_000) -> None:
         self._most_in_memory = most_in_memory
@@ -84,7 +84,7 @@ class _Spilled:
             bits[(code >> 3) % _FILTER_BYTES] |= 1 << (code & 7)
         keys = sorted(items)
         rows = zip(keys, map(items.__getitem__, keys), strict=True)
-        self._database.executemany("INSERT OR IGNORE INTO seen VALUES (?, ?)", rows)
+        self._database.executemany("INSERT OR REPLACE INTO seen VALUES (?, ?)", rows)
 
     def close(self) -> None:
         self._database.close()

@@ -11,10 +11,12 @@ import msgspec
 from msgspec import Struct
 
 from keyengine._util.seen import SeenKeys
-from keyengine.logs.footprint import ID_BYTES, PluginUse
+from keyengine.logs.facts import PluginUse
+from keyengine.logs.footprint import ID_BYTES
 
 # A hit on a run's first chunk reads the whole run.
 LONGEST_RUN = 64
+_MOST_HOT = 4096
 
 
 class Writer(Struct, array_like=True, gc=False):
@@ -61,6 +63,7 @@ class ChainCache:
         self._seen = seen
         self._prefix = prefix
         self._layers = [_Inherited(prefix, math.inf)]
+        self._hot: dict[bytes, Run] = {}
 
     def fork(self, prefix: bytes, number: int) -> Self:
         """A cache that holds what this one did before request `number`. Nothing is copied."""
@@ -74,16 +77,23 @@ class ChainCache:
         at = 0
         while at < len(ids):
             head = scope + ids[at : at + ID_BYTES]
-            for prefix, before in self._layers:
-                found = self._seen.find(prefix + head)
-                if found is not None and (run := _decode(found)).writer.number < before:
-                    break
-            else:
+            run = self._hot.get(head) or self._find(head)
+            if run is None:
                 break
             end = at + _common_length(run.ids, ids, at)
             hits.append(Hit(run, at // ID_BYTES, end // ID_BYTES))
             at = end
         return hits
+
+    def _find(self, head: bytes) -> Run | None:
+        for prefix, before in self._layers:
+            found = self._seen.find(prefix + head)
+            if found is not None and (run := _decode(found)).writer.number < before:
+                if len(self._hot) >= _MOST_HOT:
+                    self._hot.clear()
+                self._hot[head] = run
+                return run
+        return None
 
     def store(self, scope: bytes, run: Run) -> None:
         self._seen.add(self._prefix + scope + run.ids[:ID_BYTES], _encode(run))

@@ -39,10 +39,7 @@ class Switch:
     def _count_after(self, truth: Truth, current: Served, old: Served | None) -> None:
         day = self._day
         count = len(current.ids) // ID_BYTES
-        hits = self._since.hits(current.scope, current.ids)
-        cold = hits[-1].end if hits else 0
-        for at in range(cold * ID_BYTES, len(current.ids), _RUN_BYTES):
-            self._since.store(current.scope, Run(current.ids[at : at + _RUN_BYTES], truth.writer))
+        cold = self._cold(truth, current)
         inherited = promoted = 0
         if old is not None:
             day.no_switch += old.causes[:count].count(None)
@@ -52,6 +49,17 @@ class Switch:
         day.cold += cold
         day.dual += cold if truth.footprint.lost else max(cold, inherited)
         day.rekey += max(cold, promoted)
+
+    def _cold(self, truth: Truth, current: Served) -> int:
+        """How many of its schema 2 hits some request since the switch has stored or hit."""
+        if not current.hits or current.hits[-1].run.writer.number >= self._day.switch_after:
+            return len(current.causes)
+        ids = current.ids[: len(current.causes) * ID_BYTES]
+        hits = self._since.hits(current.scope, ids)
+        cold = hits[-1].end if hits else 0
+        for at in range(cold * ID_BYTES, len(ids), _RUN_BYTES):
+            self._since.store(current.scope, Run(ids[at : at + _RUN_BYTES], truth.writer))
+        return cold
 
     def _inherited(self, old: Served) -> int:
         """How many of its first chunks were stored before the switch."""

@@ -127,7 +127,7 @@ class _Replay:
         self._switch.finish()
         lanes = (self._legacy[0], self._legacy[1], self._current)
         self._result.schemas = [lane.result for lane in lanes]
-        self._result.as_stock = self._stock and self._stock.result
+        self._result.as_stock = None if self._stock is None else self._stock.result
 
 
 def _tally(counts: dict[str, int], reason: str) -> None:

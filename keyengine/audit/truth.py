@@ -11,7 +11,8 @@ from typing import get_args
 from xxhash import xxh3_64_digest
 
 from keyengine.audit.cache import LONGEST_RUN, Hit, Run, Writer
-from keyengine.logs.footprint import DIGEST_BYTES, ID_BYTES, Footprint, Part, PluginUse
+from keyengine.logs.facts import DIGEST_BYTES, Part, PluginUse
+from keyengine.logs.footprint import ID_BYTES, Footprint
 
 # An identity has a digest for each of these. The first that differs names a wrong hit's cause.
 _PARTS: tuple[str, ...] = get_args(Part)

@@ -1,15 +1,11 @@
 """Finds the first chunk at which two requests' keys part."""
 
-from bisect import bisect_left
-from collections.abc import Iterable
-
 from keyengine.engine import KeyEngine
-from keyengine.errors import LogError, RequestError
+from keyengine.errors import RequestError
 from keyengine.explain.causes import Window, chunk_causes, config_causes
 from keyengine.explain.explanation import Cause, Explanation, Side
 from keyengine.key import Keys, end_of, no_keys
 from keyengine.legacy.plan import Plan
-from keyengine.logs import LogEntry
 from keyengine.request import Request
 
 
@@ -60,7 +56,7 @@ def explain(
         ]
         causes += chunk_causes(*windows)
     elif first is None and request is not None and not any(c.kind == "refused" for c in causes):
-        causes += _ends(a, b)
+        causes += end_causes(a, b)
     if not any(cause.kind == "refused" for cause in causes):
         causes += _phase_causes(*map(KeyEngine.plan, engines, requests))
     return Explanation(len(common), first, causes, a, b)
@@ -83,7 +79,7 @@ def _phase_causes(a: Plan, b: Plan) -> list[Cause]:
     return causes
 
 
-def _ends(a: Side, b: Side) -> list[Cause]:
+def end_causes(a: Side, b: Side) -> list[Cause]:
     """Why a request misses although no keys differ: one side has no key for those tokens."""
     keyed = [end_of(side.spans) for side in (a, b)]
     if keyed == [a.token_count, b.token_count] and all(a.is_shared + b.is_shared):
@@ -93,32 +89,3 @@ def _ends(a: Side, b: Side) -> list[Cause]:
         f"{b.token_count:,}; the tokens after a request's last key are never cached"
     )
     return [Cause("length", "tokens", detail, min(keyed))]
-
-
-def explain_against(
-    engine: KeyEngine, request: Request, log: Iterable[LogEntry]
-) -> tuple[LogEntry, Explanation]:
-    """Compare `request` with the nearest logged one: by shared keys, then by shared tokens."""
-    try:
-        own = set(engine.keys(request))
-    except RequestError:
-        own = set()
-    nearest = None
-    best = (-1, -1)
-    for entry in log:
-        try:
-            shared = len(own.intersection(engine.keys(entry.request)))
-        except (RequestError, LogError):
-            continue  # it stored nothing
-        if shared >= best[0]:
-            score = shared, _common_bytes(request.packed_tokens, entry.request.packed_tokens)
-            if score > best:
-                nearest = entry
-                best = score
-    if nearest is None:
-        raise LogError("there is no logged request with keys to compare with, so all would miss")
-    return nearest, explain(engine, request, nearest.request)
-
-
-def _common_bytes(a: bytes, b: bytes) -> int:
-    return bisect_left(range(min(len(a), len(b))), True, key=lambda at: a[: at + 1] != b[: at + 1])

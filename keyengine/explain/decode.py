@@ -25,7 +25,7 @@ def describe_key(text: str) -> dict[str, Any]:
     if not isinstance(scope, LMCacheScope):
         parts["layout"] = scope.layout
     elif name.schema == SCHEMA:
-        layout = scope.model.split(".")[3]
+        layout = scope.model.rpartition("@")[2].split(".")[3]
         parts["layout"] = None if layout == ABSENT else layout
     parts |= {part: getattr(scope, part) for part in ("world_size", "worker_id", "layer", "group")}
     if isinstance(scope, LMCacheScope) and not scope.is_mp:

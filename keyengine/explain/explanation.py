@@ -10,7 +10,7 @@ _STRIP_CELLS = 64
 class Cause(Struct, frozen=True):
     """One reason why keys part. `field` is a request's field or a config's setting."""
 
-    kind: Literal["namespace", "shard", "token", "producer", "length", "phase", "refused"]
+    kind: Literal["namespace", "shard", "token", "producer", "length", "phase", "refused", "bypass"]
     field: str
     detail: str
     position: int | None = None
@@ -29,13 +29,14 @@ class Side(Struct, frozen=True):
 
 
 class Explanation(Struct, frozen=True):
-    """`str()` gives the verdict, a strip of each side's chunks, and the causes."""
+    """`str()` gives the verdict, a strip of each side's chunks, the causes and the notes."""
 
     shared_chunks: int
     first_differing_chunk: int | None  # None if there are no two keys that differ
     causes: list[Cause]
     a: Side
     b: Side
+    notes: list[str] = []  # what a log's records say happened
 
     def __str__(self) -> str:
         lines = [self._verdict()]
@@ -48,16 +49,38 @@ class Explanation(Struct, frozen=True):
             lines.append(f"  = shared   x not shared   . no key   m media   ({cell} tokens a cell)")
         if self.causes:
             lines += ["", *(f"- {cause}" for cause in self.causes)]
+        if self.notes:
+            lines += ["", *self.notes]
         return "\n".join(lines)
 
     def _verdict(self) -> str:
+        uncached = [
+            cause.field
+            for cause in self.causes
+            if cause.kind in ("bypass", "phase") and cause.field.startswith("request ")
+        ]
+        if not uncached:
+            return self._verdict_on_keys()
+        who = " and ".join(dict.fromkeys(uncached))
+        verdict = f"The cause is a bypass, of {who}."
+        if self.first_differing_chunk is not None:
+            return f"{verdict} {self._verdict_on_keys()}"
+        if self.shared_chunks:
+            return f"{verdict} Without it, {self.shared_chunks} chunk(s) would be shared."
+        return verdict
+
+    def _verdict_on_keys(self) -> str:
         chunk = self.first_differing_chunk
         shared = self.shared_chunks
         if chunk is not None:
             start, end = self.a.spans[chunk]
             return f"The keys part at chunk {chunk}, tokens [{start}, {end}); {shared} shared."
+        if shared and any(cause.kind == "phase" for cause in self.causes):
+            return f"The phases keep the two apart; in one phase {shared} chunk(s) would be shared."
         if self.a.spans and self.b.spans:
             return f"No keys differ; {shared} shared."
+        if self.notes and not self.causes:
+            return "There are no keys to compare."
         return "No key is shared." if self.causes else "The settings give the same keys."
 
 
