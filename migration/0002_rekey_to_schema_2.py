@@ -1,7 +1,9 @@
 """Schema 1 to 2. Stores hold no tokens, so the request log says what each entry's new key is."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Literal, NamedTuple
 
 from keyengine import KeyEngine, Keys, LegacyKeys, Request, RequestError
 from keyengine.logs import LogEntry
@@ -9,6 +11,18 @@ from keyengine.migration import Context, Ledger, lost_media
 
 FROM_SCHEMA = 1
 TO_SCHEMA = 2
+
+
+class Chains(NamedTuple):
+    """What a re-key needs of a record, be it a whole request or its keys."""
+
+    old: LegacyKeys
+    new: Keys | None
+    doubt: str  # why the entries past `new` get no name
+    may_use_legacy: bool
+    has_media: bool
+    lora_has_no_digest: bool
+    weaker: Callable[[Literal["0", "none"]], LegacyKeys | None]  # with 16 bits of media, or none
 
 
 def plan(context: Context) -> Ledger:
@@ -19,62 +33,124 @@ def plan(context: Context) -> Ledger:
             f'"{engine.namespace_id}" or pass --trust-log, if what they declare is true.'
         )
     ledger = Ledger(engine)
-    for entry in context.requests():
-        assert entry.known is not None
-        ledger.saw(entry.known, entry.timestamp)
-        if not entry.bypassed:
-            record(context, ledger, entry, entry.known)
+    try:
+        for entry in ledger.read(context):
+            read = of_keys if entry.known is None else of_request
+            # With no chains, LMCache rejects the request too, so it wrote nothing.
+            if (chains := read(engine, entry)) is not None:
+                record(context, ledger, entry, chains)
+    except BaseException:
+        ledger.close()
+        raise
     return ledger
 
 
-def record(context: Context, ledger: Ledger, entry: LogEntry, request: Request) -> None:
-    engine = context.engine
-    is_clean = context.engine.clean_for_matches
+def of_request(engine: KeyEngine, entry: LogEntry) -> Chains | None:
+    request = entry.known
+    assert request is not None
     try:
         old = engine.legacy_keys(request)
     except RequestError:
-        return  # LMCache rejects it too, so it wrote nothing
+        return None
     sound_until, doubt = lost_media(request, old.schema) or (len(request.tokens), "no_schema_2_key")
-    new = None if entry.has_embeds else keys_before(engine, request, old, sound_until)
-
     may_use_legacy = False
     with suppress(RequestError):
         may_use_legacy = not entry.has_embeds and engine.lost_by_legacy_key(request) is None
-    if is_clean and not may_use_legacy and (old.schema == 1 or not request.mm):
+
+    def weaker(substitution: Literal["0", "none"]) -> LegacyKeys:
+        return engine.legacy_keys(request if substitution == "0" else request.replace(mm=()), 0)
+
+    return Chains(
+        old,
+        None if entry.has_embeds else keys_before(engine, request, old, sound_until),
+        doubt,
+        may_use_legacy,
+        has_media=bool(request.mm),
+        lora_has_no_digest=request.lora is not None and request.lora.digest is None,
+        weaker=weaker,
+    )
+
+
+def of_keys(engine: KeyEngine, entry: LogEntry) -> Chains | None:
+    keyed = entry.keyed
+    assert keyed is not None
+    old = keyed.legacy_keys(engine)
+    if old is None:
+        return None
+    lost = keyed.lost_media.get("1" if old.schema else "0")
+    sound_until, doubt = lost or (keyed.length, "no_schema_2_key")
+    return Chains(
+        old,
+        None if entry.has_embeds else keyed.keys(engine, sound_until),
+        doubt,
+        may_use_legacy=not entry.has_embeds and keyed.lost is None,
+        has_media=keyed.has_media,
+        lora_has_no_digest=keyed.lora_has_no_digest,
+        weaker=lambda substitution: keyed.legacy_keys(engine, substitution),
+    )
+
+
+def record(context: Context, ledger: Ledger, entry: LogEntry, chains: Chains) -> None:
+    is_clean = context.engine.clean_for_matches
+    old = chains.old
+    vouched = context.trust_log or (is_clean and chains.may_use_legacy)
+    ledger.record(old, chains.new, vouched=vouched, doubt=chains.doubt)
+    if is_clean and not chains.may_use_legacy and (old.schema == 1 or not chains.has_media):
         context.note(
             "WARNING: legacy.clean_for declares that no request reached the store whose identity a "
-            "legacy key loses, but the log shows some. Phase 'dual' could serve their KV to others."
+            "legacy key loses, but the log shows some. One that bypassed shows what stock nodes "
+            "served too. Phase 'dual' could serve their KV to others, and a re-key promote it."
         )
-    if request.lora is not None and request.lora.digest is None:
+    if entry.bypassed:
+        return
+    if chains.lora_has_no_digest:
+        fix = "give --lora-digests" if entry.keyed is None else "a keys-only log cannot be mapped"
         context.note(
             "The log names adapters without a digest. Their entries are keyed by name, and an "
-            "engine that passes digests will never hit them: give --lora-digests."
+            f"engine that passes digests will never hit them: {fix}."
         )
-    ledger.record(old, new, vouched=context.trust_log or (is_clean and may_use_legacy), doubt=doubt)
+    if entry.output_unknown and not chains.may_use_legacy and parts_in_its_tail(entry, old):
+        context.note(
+            "WARNING: the log lacks what its requests generated, and some have identity that "
+            "begins after their last whole chunk. If the stock nodes stored generated tokens "
+            "(save_decode_cache, or an MP server), such a request may have written an entry that "
+            "the log shows as a later turn's, under another adapter or tenant."
+        )
+    if chains.has_media:
+        suspect_weaker_keys(context, ledger, chains)
 
-    if request.mm:
-        suspect_weaker_keys(context, ledger, request, old)
+
+def parts_in_its_tail(entry: LogEntry, old: LegacyKeys) -> bool:
+    """Whether the request's entries look like a plain request's, though the next would not."""
+    if not old.spans or entry.known is None:
+        return not old.spans
+    _, end = old.spans[-1]
+    lora = entry.known.lora
+    return (lora is not None and lora.start >= end) or any(
+        item.offset >= end for item in entry.known.mm
+    )
 
 
-def suspect_weaker_keys(
-    context: Context, ledger: Ledger, request: Request, old: LegacyKeys
-) -> None:
+def suspect_weaker_keys(context: Context, ledger: Ledger, chains: Chains) -> None:
     """The SDK and TensorRT-LLM paths substitute nothing, and releases up to 0.5.4 use 16 bits.
 
     A log does not say which path served a request. Only its entry in the store shows that it
-    substituted as configured.
+    substituted as configured. A keys-only record with tags or a salt cannot name that entry.
     """
-    engine = context.engine
-    bare = engine.legacy_keys(request.replace(mm=()))
-    keeps = engine.config.kv_group_keeps
+    config = context.engine.config
+    old = chains.old
+    bare = chains.weaker("none")
+    narrow = chains.weaker("0")
+    assert bare is not None and narrow is not None  # LMCache takes all three or none
+    keeps = config.kv_group_keeps
     # A group that keeps a window or a state is not stored for every chunk.
     group = keeps.index("all") if "all" in keeps else 0
-    names = old.for_shard(layer=0 if engine.config.layers else None, group=group)
+    names = old.for_shard(layer=0 if config.layers else None, group=group)
     unchanged = set(bare.hashes)
     with_media = [at for at, chunk_hash in enumerate(old.hashes) if chunk_hash not in unchanged]
     firmly = not (with_media and context.store.contains([names[with_media[0]]])[0])
     ledger.suspect(bare, beside=old, doubt="media_unsubstituted", firmly=firmly)
-    ledger.suspect(engine.legacy_keys(request, 0), beside=old, doubt="media_16_bit", firmly=firmly)
+    ledger.suspect(narrow, beside=old, doubt="media_16_bit", firmly=firmly)
 
 
 def keys_before(engine: KeyEngine, request: Request, old: LegacyKeys, limit: int) -> Keys | None:

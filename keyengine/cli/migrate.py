@@ -1,8 +1,10 @@
 import functools
 import gc
+import json
+import os
 import sys
 import tomllib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
@@ -21,13 +23,19 @@ from keyengine.cli.output import (
 )
 from keyengine.cli.store import print_holdings
 from keyengine.engine import KeyEngine
-from keyengine.errors import ConfigError, RequestError, printable
+from keyengine.errors import ConfigError, RequestError, printable, quote
+from keyengine.key import SCHEMA
 from keyengine.legacy.phases import PhasePolicy
+from keyengine.logs import LogEntry
+from keyengine.logs.sources import Logs
 from keyengine.migration import Migration, Report
 from keyengine.migration.promote import ProgressCallback
 from keyengine.migration.reports import REASONS
 from keyengine.request.identity import LoRA
-from keyengine.stores.inventory import Tally, holdings
+from keyengine.stores.inventory import Holding, Tally, holdings
+
+# A directory takes one link at a time, and Redis one command, so more would only take memory.
+_MOST_PROCESSES = 4
 
 
 @click.group()
@@ -40,10 +48,15 @@ def _subcommand(function: Callable[..., None]) -> click.Command:
     return migrate.command()(options.engine_options()(decorated))
 
 
+def _processes() -> int:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
+    return min(cores, _MOST_PROCESSES)
+
+
 @contextmanager
 def _migration(engine: KeyEngine, store_url: str) -> Iterator[tuple[Migration, ProgressCallback]]:
     with options.store_at(store_url) as store, progress_bar() as show:
-        yield Migration(engine, store, progress=show), show
+        yield Migration(engine, store, progress=show, processes=_processes()), show
 
 
 def _count(tally: Tally) -> str:
@@ -62,7 +75,7 @@ def status(engine: KeyEngine, store_url: str, as_json: bool) -> None:
         ("namespace id", result.namespace),
         ("phase", result.phase),
         ("target", result.target),
-        ("legacy.clean_for", "matches" if result.clean_for_matches else "unset, or another id"),
+        ("legacy.clean_for", _clean_for_text(engine)),
         ("store schema", "not stamped" if result.schema is None else result.schema),
         *((step.status, f"{step.script} for {step.deployment}") for step in result.steps),
         *(("pending", name) for name in result.pending),
@@ -72,10 +85,17 @@ def status(engine: KeyEngine, store_url: str, as_json: bool) -> None:
     print_holdings(result.holdings)
 
 
+def _clean_for_text(engine: KeyEngine) -> str:
+    declared = engine.config.legacy.clean_for
+    if declared is None:
+        return "unset"
+    return "matches" if engine.clean_for_matches else f"{declared}, another id: it allows nothing"
+
+
 def _rekeying(function: Callable[[], None]) -> click.Command:
     """`plan` and `apply` differ only in the method that they call."""
 
-    @click.option("--log", type=options.LOG_FILE, help="The request log; - for standard input.")
+    @options.log_option
     @click.option(
         "--trust-log",
         is_flag=True,
@@ -84,30 +104,35 @@ def _rekeying(function: Callable[[], None]) -> click.Command:
     @click.option(
         "--lora-digests",
         type=click.File("rb"),
-        help="A JSON or TOML map from LoRA names to digests.",
+        multiple=True,
+        help="A JSON or TOML map from LoRA names to digests. May be repeated.",
     )
-    @options.ignore_option
     @functools.wraps(function)
     def run(
         engine: KeyEngine,
         store_url: str,
         as_json: bool,
-        log: IO[bytes] | None,
+        logs: Logs | None,
         trust_log: bool,
-        lora_digests: IO[bytes] | None,
-        ignore_fields: tuple[str, ...],
+        lora_digests: tuple[IO[bytes], ...],
     ) -> None:
         gc.set_threshold(100_000)  # millions of short-lived tuples, and no cycles among them
-        digests = {} if lora_digests is None else _read_digests(lora_digests)
+        digests = _read_digests(lora_digests)
         with _migration(engine, store_url) as (migration, show):
-            entries = () if log is None else options.with_progress(log, ignore_fields, show)
+            entries: Iterable[LogEntry] = ()
+            if logs is not None:
+                logs.progress = show
+                logs.edges = True
+                entries = logs.once()
             method = getattr(migration, function.__name__)
             report = method(entries, trust_log=trust_log, lora_digests=digests)
         (print_json if as_json else _print_report)(report)
         for problem in report.log_errors:
             warn(problem)
+        _warn_of_the_unchecked(report)
         if report.unreadable_lines:
             warn(f"{report.unreadable_lines:,} record(s) cannot be read; apply refuses such a log")
+        if report.unreadable_lines or report.lacking_bytes:
             sys.exit(FAILED)
 
     return _subcommand(run)
@@ -123,18 +148,46 @@ def apply() -> None:
     """Give each safe legacy entry its schema 2 name too. Run it again to resume."""
 
 
-def _read_digests(file: IO[bytes]) -> dict[str, str]:
+def _read_digests(files: Iterable[IO[bytes]]) -> dict[str, str]:
+    digests: dict[str, str] = {}
+    for file in files:
+        for name, digest in _read_map(file):
+            if digests.setdefault(name, digest) != digest:
+                raise ConfigError(f"--lora-digests gives {quote(name)} two digests; give one")
+    return digests
+
+
+def _read_map(file: IO[bytes]) -> list[tuple[str, str]]:
     try:
         text = open_text(file).read()
-        parsed: Any = msgspec.json.decode(text) if text.lstrip()[:1] == "{" else tomllib.loads(text)
-        digests = msgspec.convert(parsed, dict[str, str])
-        for name, digest in digests.items():
+        is_json = text.lstrip()[:1] == "{"
+        # As pairs, since a decoder keeps only the last of two equal names.
+        parsed: Any = (
+            json.loads(text, object_pairs_hook=list) if is_json else [*tomllib.loads(text).items()]
+        )
+        pairs = msgspec.convert(parsed, list[tuple[str, str]])
+        for name, digest in pairs:
             LoRA(name, digest)
     except (*READ_ERRORS, msgspec.DecodeError, ValueError, RecursionError, RequestError) as error:
         raise ConfigError(
             f'--lora-digests must map names to digests, as in {{"sql": "ab12"}}: {error}'
         ) from None
-    return digests
+    return pairs
+
+
+def _warn_of_the_unchecked(report: Report) -> None:
+    if report.undated:
+        warn(
+            f"warning: nothing shows that {report.undated:,} entries were written after the log "
+            "begins, since the store or the log lacks exact times. If another adapter, tenant or "
+            "weight version wrote one before, --trust-log makes it a wrong hit"
+        )
+    is_promoting = report.promoted.entries or report.already_promoted.entries
+    if is_promoting and not report.is_namespace_checked:
+        warn(
+            "warning: the log does not name the nodes' namespace, so this config's is unchecked. "
+            "If it is another, no promoted entry will hit. Add the log of an upgraded node"
+        )
 
 
 def _print_report(report: Report) -> None:
@@ -151,7 +204,7 @@ def _print_report(report: Report) -> None:
     )
     if report.withdrawn:
         print(
-            f"\nThis log contradicts {report.withdrawn:,} earlier promotion(s), which may be wrong "
+            f"\nThe logs contradict {report.withdrawn:,} earlier promotion(s), which may be wrong "
             f"hits. They {'were' if report.applied else 'would be'} withdrawn."
         )
     for note in report.notes:
@@ -171,14 +224,18 @@ def verify(engine: KeyEngine, store_url: str, as_json: bool) -> None:
             ("damaged", result.damaged),
             ("missing", result.missing),
             ("source evicted, rewritten or pruned since", result.not_comparable),
+            ("erased with their tenant", result.erased),
         ]
         print_table(["promoted entries", ">"], rows)
     for name in result.examples:
         warn(f"damaged, so delete it: {name}")
     if result.missing:
-        warn("apply would promote the missing entries again, those of an erased tenant too")
+        warn("apply would promote the missing entries again")
     if not result.is_complete:
-        warn("the migration is not complete; run `keyengine migrate apply`")
+        warn(
+            "the migration is not complete, or the store has lost its records; run "
+            "`keyengine migrate apply`"
+        )
     if not result.passed:
         sys.exit(FAILED)
 
@@ -205,8 +262,7 @@ def prune(engine: KeyEngine, store_url: str, as_json: bool, yes: bool, dry_run: 
         migration = Migration(engine, store)
         tally = migration.prune(dry_run=True)
         warn(f"this deployment has {_count(tally)} under legacy keys; other names are left alone")
-        current = sum(h.entries for h in holdings(store) if h.namespace == engine.namespace_id)
-        warn(f"its namespace has {current:,} entries under schema 2, and only those will hit")
+        _warn_of_what_stays(engine, holdings(store), tally)
         if PhasePolicy.of(engine).is_migrating:
             warn(f"the config is in phase {engine.config.phase!r}, in which nodes still read them")
         if tally.entries and not dry_run:
@@ -216,3 +272,17 @@ def prune(engine: KeyEngine, store_url: str, as_json: bool, yes: bool, dry_run: 
         print_json({"deleted": not dry_run, "legacy": tally})
     elif not dry_run:
         print(f"Deleted {_count(tally)}.")
+
+
+def _warn_of_what_stays(engine: KeyEngine, held: list[Holding], legacy: Tally) -> None:
+    own = engine.namespace_id
+    current = sum(each.entries for each in held if each.namespace == own)
+    warn(f"its namespace has {current:,} entries under schema 2, and only those will hit")
+    if legacy.entries and not current:
+        warn("warning: nothing has moved to this namespace, so pruning loses the whole cache")
+    others = sorted({str(each.namespace) for each in held if each.schema == SCHEMA} - {own})
+    if others:
+        warn(
+            f"warning: the store also has entries of the namespace(s) {', '.join(others[:5])}. If "
+            f"these nodes wrote them, they will never ask for those of {own}"
+        )

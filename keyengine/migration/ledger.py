@@ -1,58 +1,36 @@
-"""Who addressed each legacy entry, by the log. It lives in SQLite, so a log of any size fits.
+"""Who addressed each legacy entry, by the log: the judge that a re-keying script fills."""
 
-An entry gets a new name only if every request that addresses it agrees on that name, and the same
-holds for every chunk before it: KV computed on top of a wrong hit is wrong too.
-"""
-
+import pickle
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from hashlib import sha256
-from typing import Any
+from itertools import takewhile
 
-from msgspec.structs import replace
+from xxhash import xxh3_128_digest
 
-from keyengine._util.scratch import scratch_database, select_in
 from keyengine.engine import KeyEngine
-from keyengine.errors import ConfigError
-from keyengine.key import Keys
+from keyengine.errors import ConfigError, RequestError
+from keyengine.key import SCHEMA, Keys, end_of
 from keyengine.legacy.keys import LegacyKeys
 from keyengine.legacy.layer_order import check_layer_order
-from keyengine.legacy.lmcache_hash import ChunkHash, check_recomputable
-from keyengine.legacy.lmcache_names import LMCacheScope, through_file_name
-from keyengine.migration.deployment import LegacyShare
+from keyengine.legacy.lmcache_hash import check_recomputable
+from keyengine.logs import LogEntry
+from keyengine.logs.keyed import hidden_suffix
+from keyengine.migration.case import Case
+from keyengine.migration.deployment import Flatten, entry_id
+from keyengine.migration.evidence import MARK_BYTES, Witness
+from keyengine.migration.findings import Backing
 from keyengine.migration.profiles import ProfileFinder
-from keyengine.migration.script import Verdict
+from keyengine.migration.script import Context, Verdict, reading_of
 from keyengine.request import Request
+from keyengine.request.tokens import TOKEN_BYTES
 from keyengine.stores import Entry, Store
-from keyengine.targets import StoredName, target_of
-
-_LONGEST_REQUEST_SECONDS = 3600  # a request may be logged when it ends, after it has written
-_FLUSH_AT = 50_000
-_TABLES = """
-CREATE TABLE claims (id PRIMARY KEY, hash, tenant, vouched, flaw) WITHOUT ROWID;
-CREATE TABLE hints (id PRIMARY KEY, flaw) WITHOUT ROWID;
-CREATE TABLE links (parent, child);
-"""
-_CLAIM = """
-INSERT INTO claims VALUES (?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET
-    flaw = coalesce(flaw, excluded.flaw,
-                    CASE WHEN hash != excluded.hash THEN 'ambiguous_writer' END),
-    vouched = vouched OR excluded.vouched
-"""
-_SPREAD_DOUBT = """
-WITH RECURSIVE doubted(id) AS (
-    SELECT id FROM claims WHERE flaw IS NOT NULL
-    UNION SELECT child FROM links JOIN doubted ON parent = doubted.id
-)
-UPDATE claims SET flaw = 'ambiguous_ancestor' WHERE flaw IS NULL AND id IN doubted
-"""
+from keyengine.stores.directory_names import flattened_in_files
+from keyengine.targets import StoredName
 
 
-def _entry_id(chunk_hash: ChunkHash, suffix: str) -> bytes:
-    """The same for all ranks and layers of a chunk."""
-    if not suffix and isinstance(chunk_hash, int) and abs(chunk_hash) < 2**64:
-        return chunk_hash.to_bytes(9, signed=True)  # the usual case needs no second hash
-    return sha256(f"{chunk_hash!r}{suffix}".encode(errors="surrogatepass")).digest()[:16]
+def _flattened_anywhere(text: str) -> dict[str, str]:
+    """For a ledger that is not told its store."""
+    return flattened_in_files(text) | {"flat": text.replace("/", "_")}
 
 
 class Ledger:
@@ -67,54 +45,82 @@ class Ledger:
                 f"use target = 'lmcache-{config.legacy.path}'"
             )
         check_recomputable(config.legacy)
-        self._config = config
-        self._share = LegacyShare(engine)
-        self._target = target_of(config)
-        scope = engine.scope
-        self._speller = lru_cache(maxsize=4096)(
-            lambda tenant, *at: self._target.speller(replace(scope, tenant=tenant).for_shard(*at))
-        )
+        self._engine = engine
+        self._flatten: Flatten = _flattened_anywhere
+        self._case = Case(engine, self._flatten)
         self._profiles = ProfileFinder(config)
-        self._database = scratch_database(cache_megabytes=128)
-        self._database.executescript(_TABLES)
-        self._claims: list[tuple[Any, ...]] = []
-        self._hints: dict[bytes, str] = {}
-        self._links: set[tuple[bytes, bytes]] = set()
-        self._log_start: float | None = None
-        self._log_end: float | None = None
-        self._is_clean = engine.clean_for_matches
-        self._older_than_log = 0
-        self._is_settled = self._any_judged = self._any_matched = False
+        self._trust_log = False
+        self._logged = LogEntry(0)  # the record that `record` and `suspect` speak of
+
+    def read(self, context: Context) -> Iterator[LogEntry]:
+        """The log's requests, keys-only ones too. Record each before you take the next.
+
+        Unlike `context.requests()` with `saw`, this also takes in the log's gaps, its unknown
+        writers, and what each record says of its time, its hits and its bypass.
+        """
+        self._flatten = context.store.flatten
+        self._trust_log = context.trust_log
+        coverage = self._case.coverage
+        reading = reading_of(context)
+        for entry in reading.entries():
+            if entry.gap is not None:
+                coverage.note_gap(entry)
+            elif entry.unknown_writer is not None:
+                if not entry.bypassed:
+                    coverage.note_unknown_writer(entry)
+            else:
+                self._begin(entry)
+                yield reading.with_digest(entry)
 
     def saw(self, request: Request, timestamp: float | None) -> None:
         """Note a logged request, whether or not it wrote anything."""
-        check_layer_order(self._config)  # with no log nothing is promoted, and prune can follow
-        self._profiles.sample(request)
-        if timestamp is not None:
-            self._log_start = min(timestamp, self._log_start or timestamp)
-            self._log_end = max(timestamp, self._log_end or timestamp)
+        self._begin(LogEntry(0, known=request, timestamp=timestamp))
+
+    def _begin(self, entry: LogEntry) -> None:
+        # With no log nothing is promoted, and prune can follow.
+        check_layer_order(self._engine.config)
+        self._logged = entry
+        if entry.known is not None:
+            self._profiles.sample(entry.known)
+        if entry.timestamp is not None:
+            self._case.coverage.note_request(entry.source, entry.started, entry.timestamp)
 
     def record(self, old: LegacyKeys, new: Keys | None, *, vouched: bool, doubt: str) -> None:
         """One request addressed `old`, and its KV is that of `new` as far as their spans agree.
 
         Its other entries get no name, for the reason `doubt`.
         """
-        named = iter(() if new is None else zip(new.spans, self._target.hashes(new), strict=True))
-        tenant = None if new is None else new.scope.tenant
-        parent = None
-        for span, entry_id in self._ids(old):
-            new_span, new_hash = next(named, (None, None))
-            if new_span == span:
-                self._claims.append((entry_id, new_hash, tenant, vouched, None))
-            else:
-                named = iter(())
-                self._claims.append((entry_id, None, None, False, doubt))
-            if parent is not None:
-                self._links.add((parent, entry_id))
-            parent = entry_id
-        self._distrust_lookalikes(old)
-        if len(self._claims) >= _FLUSH_AT:
-            self._flush()
+        case = self._case
+        logged = self._logged
+        suffix, lookalikes = self._spellings(old)
+        is_flattened = suffix != self._hidden(old)
+        if logged.bypassed and not is_flattened and self._is_carried():
+            return
+        spans = [(start, end) for start, end in old.spans if start < end]
+        entries = _ids(old, suffix)
+        named = 0 if new is None or _hides_identity(logged) else _agreeing(spans, new.spans)
+        witness = Witness(
+            self._witness_id(entries, end_of(spans)),
+            entries,
+            _marks(new, named),
+            doubt,
+            [(each, "ambiguous_writer") for other in lookalikes for each in _ids(old, other)],
+            logged.bypassed,
+            _loaded(logged, spans),
+            logged.started,
+            logged.timestamp,
+        )
+        if not entries:
+            return
+        case.testimony.add(witness)
+        if logged.bypassed:
+            return
+        if new is None:
+            case.findings.hear(witness)
+            return
+        backing = self._backing(is_flattened) if vouched else Backing.NONE
+        case.coverage.is_trusted |= backing == Backing.LOG
+        case.findings.hear(witness, case.target.hashes(new), new.scope.tenant, backing)
 
     def suspect(self, old: LegacyKeys, *, beside: LegacyKeys, doubt: str, firmly: bool) -> None:
         """A request that is recorded under `beside` may have addressed `old` in its place.
@@ -122,86 +128,116 @@ class Ledger:
         The entries that only `old` names get no name, for the reason `doubt`. Unless the suspicion
         is held `firmly`, another request's record overrules it.
         """
-        recorded = {entry_id for _, entry_id in self._ids(beside)}
-        others = [entry_id for _, entry_id in self._ids(old) if entry_id not in recorded]
-        if firmly:
-            self._claims += [(entry_id, None, None, False, doubt) for entry_id in others]
-        else:
-            self._hints.update(dict.fromkeys(others, doubt))
+        case = self._case
+        recorded = set(_ids(beside, self._spellings(beside)[0]))
+        others = [each for each in _ids(old, self._spellings(old)[0]) if each not in recorded]
+        if not firmly:
+            for entry in others:
+                case.findings.hints.give(entry, doubt)
+        elif others:
+            suspects = [(entry, doubt) for entry in others]
+            witness_id = sha256(b"".join(others)).digest()[:16]
+            witness = Witness(witness_id, [], b"", "", suspects, False, 0, None, None)
+            case.testimony.add(witness)
+            case.findings.hear(witness)
 
-    def _distrust_lookalikes(self, old: LegacyKeys) -> None:
-        # In a file name, "/" becomes "-SEP-" or "-", so two tags or salts can meet in one file.
+    def _backing(self, is_flattened: bool) -> Backing:
+        if not self._engine.clean_for_matches:
+            return Backing.LOG
+        if is_flattened:  # its name is another request's too, so the key does not carry it
+            return Backing.LOG if self._trust_log else Backing.NONE
+        return Backing.CLEAN_FOR if self._is_carried() else Backing.LOG
+
+    def _is_carried(self) -> bool:
+        """Whether a legacy key holds all of the present request's identity."""
+        logged = self._logged
+        if logged.has_embeds or _hides_identity(logged):
+            return False
+        if logged.keyed is not None:
+            return logged.keyed.lost is None
+        try:
+            return logged.known is None or self._engine.lost_by_legacy_key(logged.known) is None
+        except RequestError:
+            return False
+
+    def _hidden(self, old: LegacyKeys) -> str:
         suffix = old.scope.suffix
-        for other in {through_file_name(suffix), suffix.replace("/", "-")} - {suffix}:
-            self._claims += [
-                (_entry_id(chunk_hash, other), None, None, False, "ambiguous_writer")
-                for chunk_hash in old.hashes
-            ]
+        return hidden_suffix(suffix) if self._logged.keyed is None else suffix
 
-    @staticmethod
-    def _ids(old: LegacyKeys) -> Iterator[tuple[tuple[int, int], bytes]]:
-        for (start, end), chunk_hash in zip(old.spans, old.hashes, strict=True):
-            if start < end:  # LMCache gives keys even to empty segments
-                yield (start, end), _entry_id(chunk_hash, old.scope.suffix)
+    def _spellings(self, old: LegacyKeys) -> tuple[str, set[str]]:
+        """The hidden suffix of `old` in this store, and the others that it may meet in one name."""
+        if not old.scope.suffix:
+            return "", set()
+        own = self._hidden(old)
+        keyed = self._logged.keyed
+        if keyed is None or keyed.legacy is None:
+            spelled = list(map(hidden_suffix, self._flatten(old.scope.suffix).values()))
+        else:
+            slashes = self._flatten("/").values()
+            spelled = [keyed.legacy.flattened.get(slash, own) for slash in slashes]
+        if len(spelled) == 1:
+            return spelled[0], set()
+        return own, set(spelled) - {own}
 
-    def _flush(self) -> None:
-        # In key order, each page of the index is visited once.
-        self._database.executemany(_CLAIM, sorted(self._claims, key=lambda claim: claim[0]))
-        self._database.executemany("INSERT INTO links VALUES (?, ?)", self._links)
-        self._database.executemany("INSERT OR IGNORE INTO hints VALUES (?, ?)", self._hints.items())
-        self._claims = []
-        self._links = set()
-        self._hints = {}
+    def _witness_id(self, entries: list[bytes], end: int) -> bytes:
+        logged = self._logged
+        facts = [logged.request_id, logged.timestamp, logged.bypassed, logged.has_embeds]
+        content = b""
+        if logged.keyed is not None:
+            content = b"".join(logged.keyed.digests)
+        elif (request := logged.known) is not None:
+            content = xxh3_128_digest(request.packed_tokens[: end * TOKEN_BYTES])
+            if request.identity_fields():
+                content += pickle.dumps(request.replace(tokens=()), protocol=5)
+        return sha256(b"".join([ascii(facts).encode(), content, *entries])).digest()[:16]
 
     def judge(self, entries: Sequence[tuple[Entry, StoredName]]) -> list[Verdict]:
-        if not self._is_settled:
-            self._flush()
-            self._database.execute("CREATE INDEX by_parent ON links (parent)")
-            self._database.execute(_SPREAD_DOUBT)
-            self._is_settled = True
-        ids = [
-            _entry_id(name.hash, name.scope.suffix)
-            if isinstance(name.scope, LMCacheScope) and self._share.holds(entry, name)
-            else None
-            for entry, name in entries
-        ]
-        rows = select_in(self._database, "SELECT * FROM claims WHERE id", list(filter(None, ids)))
-        claims = {entry_id: claim for entry_id, *claim in rows}
-        unclaimed = [entry_id for entry_id in ids if entry_id and entry_id not in claims]
-        for entry_id, flaw in select_in(self._database, "SELECT * FROM hints WHERE id", unclaimed):
-            claims[entry_id] = [None, None, False, flaw]
-        self._any_judged |= bool(entries)
-        self._any_matched |= bool(claims)
-        return [
-            self._verdict(entry, name, claims.get(entry_id))
-            if entry_id
-            else Verdict(reason="other_deployment")
-            for (entry, name), entry_id in zip(entries, ids, strict=True)
-        ]
-
-    def _verdict(self, entry: Entry, name: StoredName, claim: list[Any] | None) -> Verdict:
-        if claim is None:
-            return Verdict(reason="not_in_log")
-        new_hash, tenant, vouched, flaw = claim
-        if flaw is not None:
-            return Verdict(reason=flaw)
-        if not vouched:
-            return Verdict(reason="not_vouched")
-        if self._log_end is not None and (entry.modified or 0) > self._log_end:
-            return Verdict(reason="newer_than_log")
-        if entry.modified and self._log_start:
-            self._older_than_log += entry.modified < self._log_start - _LONGEST_REQUEST_SECONDS
-        old = name.scope
-        return Verdict(self._speller(tenant, old.worker_id, old.layer, old.group)(new_hash))
+        if not self._case.is_settled:
+            self._case.settle(())
+        return self._case.judge(entries)
 
     def advice(self, store: Store) -> list[str]:
-        if self._older_than_log and not self._is_clean:
-            return [
-                f"WARNING: {self._older_than_log:,} of the entries to promote were written before "
-                "this log begins, so it cannot show their writers as --trust-log declares. Go on "
-                "only if you know from elsewhere that no other adapter, salt or weights made them."
-            ]
-        return self._profiles.advice(store) if self._any_judged and not self._any_matched else []
+        case = self._case
+        return self._profiles.advice(store) if case.any_judged and not case.any_matched else []
 
     def close(self) -> None:
-        self._database.close()
+        self._case.close()
+
+
+def case_of(judge: object) -> Case | None:
+    """The runner's way into a script's ledger."""
+    return judge._case if isinstance(judge, Ledger) else None
+
+
+def _ids(old: LegacyKeys, suffix: str) -> list[bytes]:
+    # LMCache gives keys even to empty segments.
+    pairs = zip(old.spans, old.hashes, strict=True)
+    return [entry_id(chunk_hash, suffix) for (start, end), chunk_hash in pairs if start < end]
+
+
+def _agreeing(old: list[tuple[int, int]], new: list[tuple[int, int]]) -> int:
+    if old == new:
+        return len(old)
+    return sum(takewhile(bool, map(tuple.__eq__, old, new)))
+
+
+def _marks(new: Keys | None, count: int) -> bytes:
+    if new is None or not count:
+        return b""
+    digests = new.digests
+    size = len(digests) // len(new)
+    return b"".join([digests[at : at + MARK_BYTES] for at in range(0, count * size, size)])
+
+
+def _loaded(logged: LogEntry, spans: list[tuple[int, int]]) -> int:
+    outcome = logged.outcome
+    if outcome is None or outcome.hit_schema in (None, SCHEMA):
+        return 0
+    # A whole prompt that hits is reported less its last token, which the engine computes again.
+    return sum(start < outcome.hit_tokens for start, _ in spans)
+
+
+def _hides_identity(logged: LogEntry) -> bool:
+    """Whether the request bypassed for something that its record does not hold."""
+    reason = logged.outcome.bypass_reason if logged.outcome and logged.bypassed else None
+    return not (reason is None or reason.startswith("legacy_") or reason == "whole_prompt")

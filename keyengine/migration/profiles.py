@@ -51,8 +51,12 @@ class ProfileFinder:
         )
         notes = ["The log matches nothing in the store: the legacy profile is probably wrong."]
         for (settings, model, dtype, world_size), count in matches.most_common(3):
+            prefix = ""
+            if dtype is None:  # on the MP path, "@" can only follow a Valkey key_prefix
+                prefix, _, model = model.rpartition("@")
             found = {"legacy.model": model, "legacy.dtype": dtype, "world_size": world_size}
-            notes.append(f"{count:,} entries match with {settings}, {_as_toml(found)}.")
+            in_url = f", and ?key_prefix={prefix} in the store's URL" if prefix else ""
+            notes.append(f"{count:,} entries match with {settings}, {_as_toml(found)}{in_url}.")
         if not matches:
             notes.append(
                 "None of the known profiles matches either. Check PYTHONHASHSEED, and that the log "

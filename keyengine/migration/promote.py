@@ -1,133 +1,172 @@
 """Judges every old entry of a store, and gives the chosen ones their new names."""
 
-from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple, TypeAlias
 
 from keyengine._util.batches import batched
-from keyengine._util.scratch import scratch_database
-from keyengine.migration.journal import PAGE_SIZE, Journal, Promotion
+from keyengine.migration.journal import PAGE_SIZE, Journal, Promotion, encode_page
 from keyengine.migration.reports import Report
 from keyengine.migration.script import Judge
+from keyengine.migration.survey import Survey
+from keyengine.migration.workers import Workers
 from keyengine.stores import Entry, Store
-from keyengine.stores.base import CopyOutcome
+from keyengine.stores.erasures import Erasures, read_erasures
+from keyengine.stores.inventory import Tally
 from keyengine.targets import read_name
 
 ProgressCallback: TypeAlias = Callable[[str, int, int | None], None]  # stage, done, total if known
-_NO_EVIDENCE = ("not_in_log", "not_vouched", "other_deployment")
-_Move: TypeAlias = tuple[Entry, str]
+Move: TypeAlias = tuple[Entry, str]
 
 
-class Promotions:
-    """The moves that a judge chose, held on disk."""
+class _Result(NamedTuple):
+    copied: Tally
+    taken: Tally
+    gone: Tally
 
-    def __init__(self, store: Store, report: Report, progress: ProgressCallback) -> None:
+
+class _Outstanding(NamedTuple):
+    moves: list[Move]
+    settled: _Result  # of the other moves
+
+
+class _Copied(NamedTuple):
+    result: _Result
+    corrected_page: bytes | None
+
+
+def is_erased(erasures: Erasures, new_name: str) -> bool:
+    name = read_name(new_name) if erasures else None
+    return name is not None and erasures.covers(name.tenant, name.namespace)
+
+
+class Promoter:
+    """Each stage takes pages from the one before, so that workers copy while this one judges."""
+
+    def __init__(
+        self, store: Store, workers: Workers, report: Report, progress: ProgressCallback
+    ) -> None:
         self._store = store
+        self._workers = workers
         self._report = report
         self._progress = progress
-        self.count = 0
-        self._saw_other_names = False  # if the scan saw none, no new name is taken yet
-        self._database = scratch_database(cache_megabytes=16)
-        self._database.execute("CREATE TABLE moves (name, form, size, version, new_name)")
+        self.chosen = 0
+        self._judged = 0
+        self._total = 0
 
-    def choose(self, judge: Judge, schema: int) -> None:
-        judged = 0
-        for found in batched(self._store.scan(), PAGE_SIZE):
-            batch = [(entry, name) for entry, name in found if name and name.schema == schema]
-            self._saw_other_names |= len(batch) < len(found)
-            chosen = []
+    def choose(self, judge: Judge, survey: Survey) -> Iterator[list[Move]]:
+        """The moves that are still to be made, in pages."""
+        self._total = survey.totals.entries
+        pages = batched(chain.from_iterable(self._judge(judge, survey)), PAGE_SIZE)
+        for page in pages:
+            # If the scan saw no other names, no new name is taken yet.
+            if survey.totals.others or any(source.version is None for source, _ in page):
+                for moves, settled in self._workers.map(_outstanding, chain([page], pages)):
+                    self._count(settled)
+                    if moves:
+                        yield moves
+            else:
+                yield page
+
+    def _judge(self, judge: Judge, survey: Survey) -> Iterator[list[Move]]:
+        erasures = read_erasures(self._store)
+        for batch in survey:
+            moves = []
             for (entry, _), (new_name, reason) in zip(batch, judge.judge(batch), strict=True):
                 if new_name is None:
                     self._report.skip(str(reason), entry.size)
+                elif not entry.size:
+                    self._report.skip("empty", 0)
+                elif is_erased(erasures, new_name):
+                    self._report.skip("erased", entry.size)
                 else:
-                    chosen.append((entry.name, entry.form, entry.size, entry.version, new_name))
-            self._database.executemany("INSERT INTO moves VALUES (?, ?, ?, ?, ?)", chosen)
-            self.count += len(chosen)
-            judged += len(batch)
-            self._progress("scanning the store", judged, None)
+                    moves.append((entry, new_name))
+            self.chosen += len(moves)
+            self._judged += len(batch)
+            self._progress("scanning the store", self._judged, self._total)
+            yield moves
 
-    def preview(self) -> None:
-        for moves in self._outstanding("checking"):
-            for source, _ in moves:
+    def preview(self, pages: Iterable[list[Move]]) -> None:
+        for page in pages:
+            for source, _ in page:
                 self._report.promoted.add(source.size)
 
-    def make(self, journal: Journal, check_lock: Callable[[], None]) -> None:
-        store = self._store
+    def make(
+        self, pages: Iterable[list[Move]], journal: Journal, before_page: Callable[[], None]
+    ) -> None:
+        listed: deque[str] = deque()
+
+        def journalled() -> Iterator[list[Move]]:
+            for page in pages:
+                before_page()
+                listed.append(journal.append(encode_page(_promotions(self._store, page))))
+                yield page
+
         report = self._report
-        for outstanding in self._outstanding("promoting"):
-            moves = self._with_versions(outstanding)
-            if not moves:
-                continue
-            check_lock()
-            page = [
-                Promotion(old.name, old.form, str(old.version), name, store.copy_form(old, name))
-                for old, name in moves
-            ]
-            journal.append(page)
-            outcomes = store.copy(moves)
-            for (source, _), outcome in zip(moves, outcomes, strict=True):
-                if outcome == "gone":
-                    report.skip("evicted", source.size)
-                else:
-                    tally = report.promoted if outcome == "copied" else report.already_promoted
-                    tally.add(source.size)
-            if set(outcomes) != {"copied"}:
-                journal.rewrite_last(self._really_made(page, outcomes))
-        check_lock()  # a Redis that restarted may have lost what was just made
+        for result, corrected_page in self._workers.map(_copy, journalled()):
+            record = listed.popleft()
+            if corrected_page is not None:
+                journal.rewrite(record, corrected_page)
+            self._count(result)
+            self._progress("promoting", report.promoted.entries, self.chosen)
 
-    def _really_made(self, page: list[Promotion], outcomes: list[CopyOutcome]) -> list[Promotion]:
-        """A name that exists is a live node's, unless a retried command has already made it."""
-        found = self._store.find(
-            [made.target for made in page], [made.target_form for made in page]
-        )
-        return [
-            made
-            for made, outcome, entry in zip(page, outcomes, found, strict=True)
-            if outcome == "copied"
-            or (outcome == "exists" and entry and entry.version == made.version)
-        ]
-
-    def _outstanding(self, stage: str) -> Iterator[list[_Move]]:
-        rows = self._database.execute("SELECT * FROM moves")
-        done = 0
-        while batch := rows.fetchmany(PAGE_SIZE):
-            names = [row[-1] for row in batch]
-            taken = self._store.contains(names) if self._saw_other_names else [False] * len(names)
-            moves = []
-            for (name, form, size, version, new_name), is_taken in zip(batch, taken, strict=True):
-                if is_taken:
-                    self._report.already_promoted.add(size)
-                else:
-                    moves.append((Entry(name, form, size, version=version), new_name))
-            yield moves
-            done += len(batch)
-            self._progress(stage, done, self.count)
-
-    def _with_versions(self, moves: list[_Move]) -> list[_Move]:
-        """Where the scan saw a version, that one was judged, and only it may be copied."""
-        if all(source.version is not None for source, _ in moves):
-            return moves
-        found = self._store.find([old.name for old, _ in moves], [old.form for old, _ in moves])
-        present = []
-        for (source, new_name), entry in zip(moves, found, strict=True):
-            if entry is None:
-                self._report.skip("evicted", source.size)
-            else:
-                present.append((entry, new_name))
-        return present
-
-    def close(self) -> None:
-        self._database.close()
+    def _count(self, result: _Result) -> None:
+        report = self._report
+        _add(report.promoted, result.copied)
+        _add(report.already_promoted, result.taken)
+        if result.gone.entries:
+            _add(report.skipped.setdefault("evicted", Tally()), result.gone)
 
 
-def contradicted(journal: Journal, judge: Judge) -> Iterator[list[Promotion]]:
-    """The earlier promotions that this judge has evidence against, in batches."""
-    for batch in journal.batches():
-        known = [(made, name) for made in batch if (name := read_name(made.source))]
-        verdicts = judge.judge([(Entry(made.source, made.source_form, 0), n) for made, n in known])
-        doubtful = [
-            made
-            for (made, _), (new_name, reason) in zip(known, verdicts, strict=True)
-            if new_name != made.target and reason not in _NO_EVIDENCE
-        ]
-        if doubtful:
-            yield doubtful
+def _add(total: Tally, part: Tally) -> None:
+    total.entries += part.entries
+    total.bytes += part.bytes
+
+
+def _promotions(store: Store, moves: list[Move]) -> list[Promotion]:
+    return [
+        Promotion(old.name, old.form, str(old.version), name, store.copy_form(old, name))
+        for old, name in moves
+    ]
+
+
+def _outstanding(store: Store, moves: list[Move]) -> _Outstanding:
+    settled = _Result(Tally(), Tally(), Tally())
+    free = []
+    for move, is_taken in zip(moves, store.contains([name for _, name in moves]), strict=True):
+        source, _ = move
+        if is_taken:
+            settled.taken.add(source.size)
+        else:
+            free.append(move)
+    # Where the scan saw a version, that one was judged, and only it may be copied.
+    if all(source.version is not None for source, _ in free):
+        return _Outstanding(free, settled)
+    found = store.find([old.name for old, _ in free], [old.form for old, _ in free])
+    present = []
+    for (source, new_name), entry in zip(free, found, strict=True):
+        if entry is None:
+            settled.gone.add(source.size)
+        else:
+            present.append((entry, new_name))
+    return _Outstanding(present, settled)
+
+
+def _copy(store: Store, moves: list[Move]) -> _Copied:
+    result = _Result(Tally(), Tally(), Tally())
+    tallies = {"copied": result.copied, "exists": result.taken, "gone": result.gone}
+    outcomes = store.copy(moves)
+    for (source, _), outcome in zip(moves, outcomes, strict=True):
+        tallies[outcome].add(source.size)
+    if result.copied.entries == len(moves):
+        return _Copied(result, None)
+    # A name that exists is a live node's, unless a retried command has already made it.
+    page = _promotions(store, moves)
+    found = store.find([made.target for made in page], [made.target_form for made in page])
+    really_made = [
+        made
+        for made, outcome, entry in zip(page, outcomes, found, strict=True)
+        if outcome == "copied" or (outcome == "exists" and entry and entry.version == made.version)
+    ]
+    return _Copied(result, encode_page(really_made))

@@ -9,6 +9,7 @@ from keyengine.stores.state import StepState
 REASONS = {
     "ambiguous_writer": "ambiguous writer: requests of different identity share it",
     "ambiguous_ancestor": "ambiguous ancestor: it follows a chunk that may be a wrong hit",
+    "bypassed_writer": "a request that bypassed would have shared it on a stock node",
     "media_16_bit": "16-bit media: its key holds too little of the media id",
     "media_unsubstituted": "unsubstituted media: its key holds nothing of the media",
     "media_uuid": "its media id was a client's uuid or a counter",
@@ -16,6 +17,11 @@ REASONS = {
     "no_schema_2_key": "a request that addresses it has no schema 2 key",
     "not_vouched": "not vouched for by legacy.clean_for or --trust-log",
     "newer_than_log": "written after the log ends",
+    "older_than_log": "it, or a chunk before it, was written before the log begins",
+    "log_gap": "it, or a chunk before it, may be of a time that no file of the log covers",
+    "unknown_writer": "a request that the log lacks may have written it, or a chunk before it",
+    "erased": "its tenant was erased",
+    "empty": "empty, so it holds no KV",
     "not_in_log": "not in the log",
     "other_deployment": "of another model, dtype, world size or LMCache path",
     "evicted": "evicted or rewritten during the run",
@@ -31,13 +37,18 @@ class Report(Struct):
     promoted: Tally = field(default_factory=Tally)
     already_promoted: Tally = field(default_factory=Tally)
     skipped: dict[str, Tally] = {}
-    withdrawn: int = 0  # earlier promotions that this log contradicts
+    withdrawn: int = 0  # earlier promotions that the logs contradict
     notes: list[str] = []
     unreadable_lines: int = 0
     log_errors: list[str] = []  # the first few
+    undated: int = 0  # entries taken on the log's word, with no proof that they fall in its time
+    is_namespace_checked: bool = False  # whether the log names the nodes' namespace
+    lacking_bytes: int = 0  # the room that the store lacks, so that `apply` refuses
 
     def skip(self, reason: str, size: int) -> None:
-        self.skipped.setdefault(reason, Tally()).add(size)
+        if reason not in self.skipped:
+            self.skipped[reason] = Tally()
+        self.skipped[reason].add(size)
 
 
 class Status(Struct):
@@ -62,6 +73,7 @@ class Verification(Struct):
     missing: int = 0  # while the source is still there, so `apply` would make it again
     not_comparable: int = 0  # the source has since been evicted, rewritten or pruned
     examples: list[str] = []  # of damaged entries
+    erased: int = 0  # gone with their tenant
 
     @property
     def passed(self) -> bool:

@@ -2,22 +2,20 @@
 
 import importlib.util
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from msgspec.structs import replace
-
 from keyengine.engine import KeyEngine
 from keyengine.errors import MigrationError
 from keyengine.logs import LogEntry
+from keyengine.migration.reading import Reading
 from keyengine.migration.reports import Report
 from keyengine.stores import Entry, Store
 from keyengine.targets import StoredName
 
 _SCRIPT_FILE = re.compile(r"[0-9]{4}_\w+\.py")
-_MOST_ERRORS_SHOWN = 20
 
 
 class Verdict(NamedTuple):
@@ -45,8 +43,7 @@ class Context:
     engine: KeyEngine
     store: Store  # to read from; only the runner writes
     trust_log: bool
-    _log: Iterable[LogEntry]
-    _lora_digests: Mapping[str, str]
+    _reading: Reading
     _report: Report
 
     def note(self, text: str) -> None:
@@ -54,20 +51,15 @@ class Context:
             self._report.notes.append(text)
 
     def requests(self) -> Iterator[LogEntry]:
-        """The log's readable records, with the LoRA digests that the operator supplied."""
-        report = self._report
-        for entry in self._log:
-            if entry.known is None:
-                report.unreadable_lines += 1
-                if len(report.log_errors) < _MOST_ERRORS_SHOWN:
-                    report.log_errors.append(f"line {entry.line}: {entry.error}")
-                continue
-            report.requests += 1
-            lora = entry.known.lora
-            if lora is not None and lora.digest is None and lora.name in self._lora_digests:
-                named = replace(lora, digest=self._lora_digests[lora.name])
-                entry = replace(entry, known=entry.known.replace(lora=named))
-            yield entry
+        """The log's whole requests, with the LoRA digests that the operator supplied.
+
+        Any other record counts as unreadable, so that `apply` refuses. `Ledger.read` takes all.
+        """
+        return self._reading.whole_requests()
+
+
+def reading_of(context: Context) -> Reading:
+    return context._reading
 
 
 class Script(NamedTuple):

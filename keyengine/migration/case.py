@@ -1,0 +1,195 @@
+"""Weighs a log, the store's memory of earlier ones, and the times of the store's entries."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from keyengine._util.batches import batched
+from keyengine.engine import KeyEngine
+from keyengine.migration.coverage import Coverage
+from keyengine.migration.deployment import Flatten, LegacyShare
+from keyengine.migration.evidence import Evidence, Page, Sighting
+from keyengine.migration.findings import Backing, Claim, Findings
+from keyengine.migration.journal import Journal, Promotion
+from keyengine.migration.script import Verdict
+from keyengine.migration.spool import Spool
+from keyengine.migration.testimony import Testimony
+from keyengine.stores import Entry
+from keyengine.targets import StoredName, read_name, target_of
+
+Batch = Sequence[tuple[Entry, StoredName]]
+_ITEMS_A_PAGE = 20_000
+_OTHER_DEPLOYMENT = Verdict(reason="other_deployment")
+
+
+class _Earlier(NamedTuple):
+    """A promotion of an earlier run, as the present log sees its source."""
+
+    made: Promotion
+    entry: bytes
+    claim: Claim | None
+    has_other_name: bool
+
+
+class Case:
+    """Hear the whole log, then `recall` and `settle`, before the first verdict."""
+
+    def __init__(self, engine: KeyEngine, flatten: Flatten) -> None:
+        self._engine = engine
+        self.share = LegacyShare(engine, flatten)
+        self.target = target_of(engine.config)
+        scope = engine.scope
+        self._speller = lru_cache(maxsize=4096)(
+            lambda tenant, *at: self.target.speller(replace(scope, tenant=tenant).for_shard(*at))
+        )
+        self.findings = Findings()
+        self.testimony = Testimony(self.findings)
+        self.coverage = Coverage()
+        self._recalled: Spool[list[Sighting]] = Spool()
+        self._remembered = self.findings.notes()
+        self._news: Spool[Page] = Spool()
+        self.is_settled = False
+        self.is_older_than_log = False  # whether any entry is known to be
+        self._may_be_anyone_s = False  # the log has unknown writers, and the store no times
+        self.any_judged = self.any_matched = False
+        self.undated = 0  # promoted on the log's word, with no proof that they fall in its time
+        self.unshown_earlier = 0  # earlier promotions whose writer the logs do not show
+
+    def recall(self, evidence: Evidence, journal: Journal) -> None:
+        flaws = self.findings.flaws
+        for page in evidence.latest_first():
+            self.testimony.recall(page.witnesses)
+            self.coverage.recall(page)
+            self._recalled.append(page.sightings)
+            for entry in page.ambiguous:
+                flaws.give(entry, "ambiguous_writer")
+                self._remembered.set(entry)
+        for entries in batched(self._contested(journal), _ITEMS_A_PAGE):
+            self._news.append(Page(1, ambiguous=entries))
+            for entry in entries:
+                flaws.give(entry, "ambiguous_writer")
+
+    def _contested(self, journal: Journal) -> Iterator[bytes]:
+        """The journal is all that is left of a log that the first release applied."""
+        for page in journal.pages():
+            for made, entry, _, has_other_name in self._revisit(page):
+                was_withdrawn = journal.predates_evidence and not made.version
+                is_renamed = has_other_name and not self.testimony.reread.get(entry)
+                if (was_withdrawn or is_renamed) and not self._remembered.get(entry):
+                    yield entry
+
+    def settle(self, batches: Iterable[Batch]) -> None:
+        """`batches` are the store's entries. They are read only if their times matter."""
+        findings = self.findings
+        is_trusted = self.coverage.is_trusted
+        if is_trusted:
+            self._find_unshown(batches)
+        only_unshown = is_trusted and not self._engine.clean_for_matches
+        for witness in self.testimony.bypassed():
+            findings.contest(witness, only_unshown=only_unshown)
+        findings.flaws.spread(self.testimony.writers, "ambiguous_ancestor")
+        self.is_settled = True
+
+    def _find_unshown(self, batches: Iterable[Batch]) -> None:
+        unshown = self.findings.unshown
+        if self.coverage.has_limits:
+            # An entry that is evicted by now may still be what a later chunk was computed on.
+            for sightings in self._recalled:
+                for sighting in sightings:
+                    self._remembered.set(sighting.entry + repr(sighting.written).encode())
+                    if reason := self.coverage.doubt(sighting.written):
+                        unshown.give(sighting.entry, reason)
+            for sightings in batched(self._sight(batches), _ITEMS_A_PAGE):
+                self._news.append(Page(1, sightings=sightings))
+        if self.testimony.has_hits:
+            self.findings.find_unexplained_hits(self.testimony.writers)
+        self.is_older_than_log = "older_than_log" in unshown.given
+        unshown.spread(self.testimony.writers, None)
+
+    def _sight(self, batches: Iterable[Batch]) -> Iterator[Sighting]:
+        coverage = self.coverage
+        for batch in batches:
+            for entry, name in batch:
+                written = entry.modified
+                if written is None:
+                    self._may_be_anyone_s = coverage.doubt(None) == "unknown_writer"
+                    continue
+                if coverage.is_after(written):
+                    continue
+                if (reason := coverage.doubt(written)) and (found := self.share.id_of(entry, name)):
+                    self.findings.unshown.give(found, reason)
+                    if not self._remembered.get(found + repr(written).encode()):
+                        yield Sighting(found, written)
+
+    def news(self, *, trust_log: bool) -> Iterator[Page]:
+        """What the store must remember of this run. The periods go last, after their witnesses."""
+        yield from self._news
+        yield from self.testimony.news()
+        if (periods := self.coverage.news(trust_log=trust_log)) != Page(1):
+            yield periods
+
+    def judge(self, batch: Batch) -> list[Verdict]:
+        self.any_judged |= bool(batch)
+        return [self._verdict(entry, name) for entry, name in batch]
+
+    def _verdict(self, entry: Entry, name: StoredName) -> Verdict:
+        found = self.share.id_of(entry, name)
+        if found is None:
+            return _OTHER_DEPLOYMENT
+        findings = self.findings
+        claim = findings.claim(found)
+        reason = findings.flaws.why(found)
+        if claim is None:
+            reason = reason or findings.hints.why(found)
+            self.any_matched |= reason is not None
+            return Verdict(reason=reason or "not_in_log")
+        self.any_matched = True
+        if reason := reason or self._objection(entry, found, claim):
+            return Verdict(reason=reason)
+        return Verdict(self._new_name(name, claim))
+
+    def _objection(self, entry: Entry, found: bytes, claim: Claim) -> str | None:
+        coverage = self.coverage
+        if claim.backing == Backing.NONE:
+            return "not_vouched"
+        if coverage.is_after(entry.modified):
+            return "newer_than_log"
+        if claim.backing == Backing.CLEAN_FOR:
+            return None
+        reason = self.findings.unshown.why(found) or coverage.doubt(entry.modified)
+        if reason is None and not coverage.is_surely_within(entry.modified):
+            self.undated += 1
+        return reason
+
+    def _new_name(self, old: StoredName, claim: Claim) -> str:
+        shard = old.scope
+        spell = self._speller(claim.tenant, shard.worker_id, shard.layer, shard.group)
+        return spell(claim.hash)
+
+    def _revisit(self, promotions: Iterable[Promotion]) -> Iterator[_Earlier]:
+        for made in promotions:
+            name = read_name(made.source)
+            if name and (found := self.share.id_of(Entry(made.source, made.source_form, 0), name)):
+                claim = self.findings.claim(found)
+                has_other_name = claim is not None and self._new_name(name, claim) != made.target
+                yield _Earlier(made, found, claim, has_other_name)
+
+    def contradicted(self, promotions: Sequence[Promotion]) -> list[Promotion]:
+        """Those that there is evidence against. That a log is silent or short is none."""
+        doubtful = []
+        for made, found, claim, has_other_name in self._revisit(promotions):
+            is_clean = self._engine.clean_for_matches and (
+                claim is None or claim.backing == Backing.CLEAN_FOR
+            )
+            unshown = None if is_clean else self.findings.unshown.why(found)
+            if has_other_name or self.findings.flaws.get(found) or unshown == "unknown_writer":
+                doubtful.append(made)
+            elif unshown or (not is_clean and self._may_be_anyone_s):
+                self.unshown_earlier += 1
+        return doubtful
+
+    def close(self) -> None:
+        for part in (self.findings, self.testimony, self._recalled, self._news):
+            part.close()

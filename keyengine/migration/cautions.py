@@ -1,0 +1,84 @@
+"""The warnings of `plan` and `apply`. Each names a way to a wrong hit or to a lost cache."""
+
+from collections.abc import Iterator
+
+from keyengine.logs.gaps import CAUSES
+from keyengine.migration.case import Case
+from keyengine.migration.reading import Reading
+from keyengine.migration.reports import Report
+from keyengine.stores.base import Room
+
+
+def of_the_log(reading: Reading, *, trust_log: bool) -> Iterator[str]:
+    effect = (
+        "No entry that they may have written is promoted on the log's word."
+        if trust_log
+        else "The log cannot show whether legacy.clean_for is true of them."
+    )
+    for cause, count in sorted(reading.gaps.items()):
+        words = CAUSES.get(cause, cause)
+        if cause == "unclosed" and trust_log:
+            yield (
+                f"WARNING: the logs of {count:,} node(s) have no end: {words}. They lack the "
+                "requests that were under way, and all later ones. Where the store knows no times "
+                "of writing, --trust-log is true only if those nodes write no legacy entry."
+            )
+        elif cause != "unclosed" and (trust_log or cause != "earlier"):
+            yield f"WARNING: in {count:,} place(s) the log lacks requests: {words}. {effect}"
+    if first := reading.first_unknown_writer:
+        yield (
+            f"WARNING: the tokens of {reading.unknown_writers:,} request(s) are unknown; the first "
+            f"is {first.where}: {str(first.unknown_writer)[:400]}. {effect}"
+        )
+
+
+def of_the_case(case: Case, report: Report) -> Iterator[str]:
+    if left := report.skipped.get("bypassed_writer"):
+        yield (
+            f"WARNING: requests that bypassed the cache address {left.entries:,} of its entries. A "
+            "stock node would have let them write there, so those entries are not promoted."
+        )
+    if case.is_older_than_log:
+        yield (
+            "WARNING: the store was in use before this log begins. An entry that is known to be "
+            "older is not promoted on the log's word, nor is any chunk after it. One that was "
+            "evicted cannot be seen, and a later chunk may have been computed on top of it. Give "
+            "the older logs too, or vouch with legacy.clean_for."
+        )
+    if case.unshown_earlier:
+        yield (
+            f"WARNING: these logs do not show who wrote {case.unshown_earlier:,} entries that were "
+            "promoted earlier. They stay. If only --trust-log vouched for them and no other log "
+            "shows their writers, they may be wrong hits: run `keyengine migrate rollback`."
+        )
+
+
+def of_withdrawals(report: Report) -> Iterator[str]:
+    if report.withdrawn:
+        yield (
+            "WARNING: a withdrawn entry may have been served. Chunks that nodes computed on top of "
+            "it stay, and so do the copies in their memory: if any node reads schema 2 already, "
+            "run `keyengine store erase --namespace` and restart the nodes."
+        )
+
+
+def of_the_store(room: Room, *, is_unexplained: bool, takes_room: bool) -> Iterator[str]:
+    """`is_unexplained` says that the namespace has entries, and the store no record of a run."""
+    if room.may_evict_records:
+        yield (
+            f"WARNING: under the policy {room.eviction} the store may evict its records: the "
+            "journal that rollback needs, what earlier logs showed, and the list of erased "
+            "tenants. Use noeviction or a volatile-* policy until you have pruned."
+        )
+    if is_unexplained:
+        yield (
+            "WARNING: this namespace has schema 2 entries, and the store has no record of a "
+            "migration. If only nodes wrote them, all is well. If an earlier apply did, the "
+            "records were lost: run `keyengine store erase --namespace`, repeat each tenant's "
+            "erasure, and give every log again."
+        )
+    if takes_room and not room.is_known:
+        yield (
+            "WARNING: the store does not say how much room it has. If the copies fill it, it "
+            "may evict legacy entries to take them."
+        )

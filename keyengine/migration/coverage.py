@@ -1,0 +1,146 @@
+"""The times for which a log can show an entry's writer."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from functools import cached_property
+from math import inf
+
+from keyengine.logs import LogEntry
+from keyengine.migration.evidence import Page, Period
+
+# Nodes' clocks differ from the store's, S3 cuts times to seconds, and LMCache writes late.
+CLOCK_SECONDS = 5
+# A record that does not say when its request arrived may be this far from the request's writes.
+REQUEST_SECONDS = 120
+# How long the requests may run that were under way when a log was copied, or its node died.
+UNCLOSED_SECONDS = 3600
+# These are cured by giving more files, so no later run holds them against an entry.
+_OF_THE_FILES = ("earlier", "missing")
+
+
+class _Periods:
+    def __init__(self, periods: Iterable[Period]) -> None:
+        self._starts: list[float] = []
+        self._ends: list[float] = []
+        for start, end in sorted(periods):
+            if self._ends and start <= self._ends[-1]:
+                self._ends[-1] = max(self._ends[-1], end)
+            else:
+                self._starts.append(start)
+                self._ends.append(end)
+
+    def __contains__(self, time: float) -> bool:
+        at = bisect_right(self._starts, time)
+        return at > 0 and time <= self._ends[at - 1]
+
+    def __bool__(self) -> bool:
+        return bool(self._starts)
+
+
+def _period_of(entry: LogEntry, margin: float) -> Period:
+    start = -inf if entry.started is None else entry.started - margin
+    end = inf if entry.timestamp is None else entry.timestamp + margin
+    return Period(start, end)
+
+
+class Coverage:
+    """Note the whole log, and recall the earlier ones, before the first question."""
+
+    def __init__(self) -> None:
+        self.is_trusted = False  # whether this log, or an earlier one, was declared whole
+        self.end: float | None = None
+        self._by_file: dict[str | None, Period] = {}
+        self._sure_start = inf
+        self._recalled = Page(1)
+        self._dropped: list[Period] = []
+        self._unconverted: list[Period] = []
+        self._missing: list[Period] = []
+        self._unclosed: list[Period] = []
+
+    def note_request(self, source: str | None, started: float | None, ended: float) -> None:
+        margin = REQUEST_SECONDS if started is None else CLOCK_SECONDS
+        first = ended if started is None else started
+        so_far = self._by_file.get(source, Period(inf, -inf))
+        start = min(so_far.start, first - margin)
+        self._by_file[source] = Period(start, max(so_far.end, ended + margin))
+        self._sure_start = min(self._sure_start, first - CLOCK_SECONDS)
+        self.end = ended if self.end is None else max(self.end, ended)
+
+    def note_gap(self, entry: LogEntry) -> None:
+        period = _period_of(entry, CLOCK_SECONDS)
+        if entry.gap == "unclosed":
+            self._unclosed.append(Period(period.start, period.start + UNCLOSED_SECONDS))
+        elif entry.gap in _OF_THE_FILES:
+            self._missing.append(period)
+        else:
+            self._dropped.append(period)
+
+    def note_unknown_writer(self, entry: LogEntry) -> None:
+        period = _period_of(entry, CLOCK_SECONDS)
+        if entry.started is None and entry.timestamp is not None:
+            period = Period(entry.timestamp - REQUEST_SECONDS, entry.timestamp + REQUEST_SECONDS)
+        self._unconverted.append(period)
+
+    def recall(self, page: Page) -> None:
+        self._recalled.covered += page.covered
+        self._recalled.gaps += page.gaps
+        self._recalled.trusted |= page.trusted
+        self.is_trusted |= page.trusted
+
+    def news(self, *, trust_log: bool) -> Page:
+        """What the store does not remember yet."""
+        known = self._recalled
+        covered = set(self._by_file.values()) if trust_log else set()
+        return Page(
+            1,
+            covered=sorted(covered - set(known.covered)),
+            gaps=sorted(set(self._dropped) - set(known.gaps)),
+            trusted=trust_log and not known.trusted,
+        )
+
+    @cached_property
+    def _covered(self) -> _Periods:
+        return _Periods([*self._by_file.values(), *self._recalled.covered])
+
+    @cached_property
+    def _start(self) -> float:
+        periods = [*self._by_file.values(), *self._recalled.covered]
+        return min([period.start for period in periods], default=-inf)
+
+    @cached_property
+    def _unknown(self) -> _Periods:
+        return _Periods(self._dropped + self._unconverted + self._recalled.gaps)
+
+    @cached_property
+    def _absent(self) -> _Periods:
+        return _Periods(self._missing + self._unclosed)
+
+    @property
+    def has_limits(self) -> bool:
+        return bool(self._covered or self._unknown or self._absent)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a node may have served requests that its log does not have yet."""
+        return bool(self._unclosed)
+
+    def is_after(self, written: float | None) -> bool:
+        return written is not None and self.end is not None and written > self.end
+
+    def is_surely_within(self, written: float | None) -> bool:
+        """For a time that has no `doubt`: whether that needs no allowance."""
+        if written is None or not self._covered:
+            return False
+        return written >= self._sure_start or bool(self._recalled.covered)
+
+    def doubt(self, written: float | None) -> str | None:
+        """Why the log may not show who wrote at that time. None stands for any time."""
+        if written is None:
+            return "unknown_writer" if self._unknown else "log_gap" if self._missing else None
+        if written in self._unknown:
+            return "unknown_writer"
+        if written < self._start:
+            return "older_than_log"
+        if written in self._absent or (self._covered and written not in self._covered):
+            return "log_gap"
+        return None

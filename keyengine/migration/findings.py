@@ -1,0 +1,175 @@
+"""What the witnesses show of each legacy entry. Past a limit it lives on disk, so any log fits.
+
+An entry is sound only if every request that addresses it agrees on its schema 2 key, and the same
+holds for every chunk before it: KV computed on top of a wrong hit is wrong too.
+"""
+
+import struct
+from collections.abc import Callable, Iterable
+from enum import IntEnum
+from math import inf
+from typing import NamedTuple
+
+from keyengine._util.seen import SeenKeys
+from keyengine.migration.coverage import CLOCK_SECONDS
+from keyengine.migration.evidence import MARK_BYTES, Witness
+
+Witnesses = Callable[[], Iterable[Witness]]  # each call is a new pass
+
+_MOST_IN_MEMORY = 1_250_000
+_TIME = struct.Struct("<d")
+_NO_TENANT = bytes(12)
+# A claim is its backing, its mark, its tenant and its hash.
+_MARK = slice(1, 1 + MARK_BYTES)
+_TENANT = slice(_MARK.stop, _MARK.stop + len(_NO_TENANT))
+_HASH = slice(_TENANT.stop, None)
+
+
+class Backing(IntEnum):
+    """Whose word there is that nobody else wrote an entry."""
+
+    NONE = 0
+    LOG = 1
+    CLEAN_FOR = 2
+
+
+class Claim(NamedTuple):
+    backing: int
+    tenant: str | None
+    hash: bytes  # as `Target.hashes` gives it
+
+
+class Notes:
+    """A value for some of the entries. All notes share one table, and so one bound on memory."""
+
+    def __init__(self, table: SeenKeys, prefix: bytes) -> None:
+        self._table = table
+        self._prefix = prefix
+        self.count = 0
+
+    def get(self, entry: bytes) -> bytes | None:
+        return self._table.find(self._prefix + entry) if self.count else None
+
+    def set(self, entry: bytes, value: bytes = b"+") -> None:
+        self._table.add(self._prefix + entry, value)
+        self.count += 1
+
+
+class Reasons(Notes):
+    """The first reason that was given for each entry."""
+
+    def __init__(self, table: SeenKeys, prefix: bytes) -> None:
+        super().__init__(table, prefix)
+        self.given: set[str] = set()
+
+    def why(self, entry: bytes) -> str | None:
+        reason = self.get(entry)
+        return None if reason is None else reason.decode()
+
+    def give(self, entry: bytes, reason: str) -> None:
+        if self.get(entry) is None:
+            self.set(entry, reason.encode())
+            self.given.add(reason)
+
+    def spread(self, witnesses: Witnesses, inherited: str | None) -> None:
+        """Give each entry that follows one of these the reason `inherited`, or else that one's."""
+        before = 0
+        # A segment follows different ones in different prompts, so one pass may not be enough.
+        while self.count > before:
+            before = self.count
+            for witness in witnesses():
+                reason = None
+                for entry in witness.entries:
+                    if reason is None:
+                        reason = self.why(entry)
+                    else:
+                        self.give(entry, inherited or reason)
+
+
+class Findings:
+    def __init__(self) -> None:
+        self._table = SeenKeys(_MOST_IN_MEMORY)
+        self._kinds = 0
+        # What no declaration overrules.
+        self.flaws = Reasons(self._table, self._new_prefix())
+        # The log lacks their writer, or that of a chunk before them.
+        self.unshown = Reasons(self._table, self._new_prefix())
+        # For entries of which nothing else is known.
+        self.hints = Reasons(self._table, self._new_prefix())
+
+    def _new_prefix(self) -> bytes:
+        """One byte, so that a key with it has another length than any bare entry id."""
+        self._kinds += 1
+        return bytes([self._kinds])
+
+    def notes(self) -> Notes:
+        return Notes(self._table, self._new_prefix())
+
+    def hear(
+        self,
+        witness: Witness,
+        hashes: Iterable[bytes] = (),
+        tenant: str | None = None,
+        backing: Backing = Backing.NONE,
+    ) -> None:
+        """Count `witness` as a possible writer. Only with `hashes` can it give new names."""
+        find = self._table.find
+        head = bytes([backing])
+        owner = _NO_TENANT if tenant is None else bytes.fromhex(tenant)
+        marks = witness.marks
+        names = iter(hashes)
+        for at, entry in zip(range(0, len(marks), MARK_BYTES), witness.entries, strict=False):
+            mark = marks[at : at + MARK_BYTES]
+            earlier = find(entry)
+            name = next(names, b"")
+            if earlier is not None and earlier[_MARK] != mark:
+                self.flaws.give(entry, "ambiguous_writer")
+            elif earlier is None or earlier[0] < backing:
+                self._table.add(entry, b"".join((head, mark, owner, name)))
+        for entry in witness.entries[len(marks) // MARK_BYTES :]:
+            self.flaws.give(entry, witness.doubt)
+        for entry, reason in witness.suspects:
+            self.flaws.give(entry, reason)
+
+    def claim(self, entry: bytes) -> Claim | None:
+        """None unless a request of the present log gives it a name."""
+        packed = self._table.find(entry)
+        if packed is None or not (name := packed[_HASH]):
+            return None
+        owner = packed[_TENANT]
+        return Claim(packed[0], None if owner == _NO_TENANT else owner.hex(), name)
+
+    def contest(self, bypassed: Witness, *, only_unshown: bool) -> None:
+        """A stock node would have let this request write, and the log may not cover that node."""
+        for index, entry in enumerate(bypassed.entries):
+            packed = self._table.find(entry)
+            if packed is not None and packed[_MARK] == bypassed.mark(index):
+                continue
+            if not only_unshown or self.unshown.get(entry):
+                self.flaws.give(entry, "bypassed_writer")
+
+    def find_unexplained_hits(self, writers: Witnesses) -> None:
+        """An entry that a request loaded before any logged one wrote it is older than the log."""
+        first_hits = self.notes()
+        for witness in writers():
+            time = inf if witness.ended is None else witness.ended
+            for entry in witness.entries[: witness.loaded]:
+                if time <= _time(first_hits.get(entry)):
+                    first_hits.set(entry, _TIME.pack(time))
+        explained = self.notes()
+        for witness in writers():
+            time = -inf if witness.started is None else witness.started - CLOCK_SECONDS
+            for entry in witness.entries[witness.loaded :]:
+                if (hit := first_hits.get(entry)) and time <= _time(hit):
+                    explained.set(entry)
+        for witness in writers():
+            for entry in witness.entries[: witness.loaded]:
+                if not explained.get(entry):
+                    self.unshown.give(entry, "older_than_log")
+
+    def close(self) -> None:
+        self._table.__exit__()
+
+
+def _time(packed: bytes | None) -> float:
+    return inf if packed is None else float(_TIME.unpack(packed)[0])
