@@ -38,7 +38,7 @@ _MOST_WARNINGS = 20
     help="A request log, or a folder of them, to find the nearest request in. May be repeated.",
 )
 @options.ignore_option
-@options._block_size_option
+@options.block_size_option
 @options.json_option
 def explain(
     inputs: tuple[str, ...],

@@ -98,7 +98,7 @@ _logs_option = click.option(
     metavar="PATH",
     help="A request log, a folder of them, or - for standard input. May be repeated.",
 )
-_block_size_option = click.option(
+block_size_option = click.option(
     "--block-size",
     type=click.IntRange(1, 2**31),
     metavar="TOKENS",
@@ -126,7 +126,7 @@ def log_input(command: Command) -> Command:
     @click.argument("more", nargs=-1, metavar="[LOG]...")
     @_logs_option
     @ignore_option
-    @_block_size_option
+    @block_size_option
     @functools.wraps(command)
     def with_logs(
         log: str,
@@ -152,6 +152,8 @@ def open_logs(
     logs = Logs(names, ignore_fields=ignore_fields, block_size=block_size)
     if any(file.path == STANDARD_INPUT for file in logs.files) and sys.stdin.isatty():
         raise click.UsageError("name a request log, or pipe one in")
+    if os.path.isfile("/dev/stdout") and logs.holds("/dev/stdout"):
+        raise click.UsageError("the output goes to a file that is an input too; send it elsewhere")
     return click.get_current_context().with_resource(logs)
 
 

@@ -1,0 +1,134 @@
+"""Reads the JSON reply of vLLM's render endpoint. It imports neither vLLM nor torch."""
+
+from collections.abc import Collection, Mapping
+from types import SimpleNamespace
+from typing import Any, cast
+
+import msgspec
+from msgspec import Struct
+
+from keyengine.adapters.common.census import Census, Kind
+from keyengine.adapters.vllm.fields import check_fields
+from keyengine.adapters.vllm.interface import VLLMRequest
+from keyengine.adapters.vllm.requests import lmcache_options, read_media
+from keyengine.errors import IdentityError, RequestError, printable, quote
+from keyengine.producers.mm_hash import is_counter_id
+from keyengine.request import TAG_PREFIX, Request
+from keyengine.request.identity import LoRA
+
+# They label the request, or say how its output is parsed and sent.
+_HARMLESS = frozenset(
+    [
+        *("request_id", "model", "priority", "token_offsets", "stream", "stream_options"),
+        *("reasoning_ended", "reasoning_parser_kwargs", "parse_context", "output_mode"),
+        "return_token_ids",
+    ]
+)
+# They carry the content that the ids name.
+_HARMLESS_FEATURES = frozenset(["kwargs_data", "kwargs_refs", "mm_metadata"])
+_MARKS = ("content:", "uuid:")
+
+
+class _Span(Struct, forbid_unknown_fields=True):
+    offset: int
+    length: int
+    is_embed: Any = None
+
+
+class _Features(Struct):
+    mm_hashes: dict[str, list[str]]
+    mm_placeholders: dict[str, list[_Span]]
+
+
+class _Reply(Struct):
+    token_ids: list[Any]
+    features: _Features | None = None
+    sampling_params: dict[str, Any] | None = None
+    cache_salt: str | None = None
+    kv_transfer_params: dict[str, Any] | None = None
+    ec_transfer_params: dict[str, Any] | None = None
+
+
+def read_reply(
+    reply: Mapping[str, Any], *, lora: LoRA | None = None, waive: Collection[str] = ()
+) -> Request:
+    """The request that an engine would see. A reply does not say which LoRA was asked for.
+
+    Raises `IdentityError` for a field that may change KV and is in no key.
+    """
+    try:
+        parsed = msgspec.convert(reply, _Reply)
+    except msgspec.ValidationError as error:
+        raise RequestError(f"this is no render reply: {printable(error)[:200]}") from None
+    _refuse_unread(reply, {*_Reply.__struct_fields__, *_HARMLESS, *waive})
+    if parsed.features is not None:
+        known = {*_Features.__struct_fields__, *_HARMLESS_FEATURES, *waive}
+        _refuse_unread(reply["features"], known)
+    source = _as_engine_request(parsed)
+    check_fields(source, waive)
+    sampling = [f"sampling_params.{name}" for name in parsed.sampling_params or ()]
+    Census.of("vllm").check_request(Kind.REQUEST, sampling, waive)
+    options = lmcache_options(source)
+    untagged = [name for name in options if not name.startswith(TAG_PREFIX)]
+    Census.of("lmcache").check_request(Kind.TRANSFER, untagged, waive)
+    # Releases that mark neither kind of id pass a client's uuid on as if it were a hash.
+    is_marked = all(feature.identifier.startswith(_MARKS) for feature in source.mm_features)
+    return Request(
+        parsed.token_ids,
+        mm=read_media(source.mm_features, lora is not None, mark_uuids=not is_marked),
+        lora=lora,
+        cache_salt=parsed.cache_salt,
+        request_configs=options,
+    )
+
+
+def _refuse_unread(table: Mapping[str, Any], known: Collection[str]) -> None:
+    for name, value in table.items():
+        if name not in known and value is not None:
+            raise IdentityError(
+                f"the render reply has {quote(name)}, and keyengine does not know whether that "
+                "changes KV",
+                reason="unlisted_field",
+            )
+
+
+def _as_engine_request(reply: _Reply) -> VLLMRequest:
+    """So that it is checked and read by the code that an engine's requests go through."""
+    arguments = (reply.sampling_params or {}).get("extra_args") or {}
+    if not isinstance(arguments, dict):
+        raise RequestError(f"extra_args is {quote(arguments)}; expected an object")
+    hoisted = {
+        "kv_transfer_params": reply.kv_transfer_params,
+        "ec_transfer_params": reply.ec_transfer_params,
+    }
+    extra_args = arguments | {name: table for name, table in hoisted.items() if table}
+    stand_in = SimpleNamespace(
+        sampling_params=SimpleNamespace(extra_args=extra_args),
+        lora_request=None,
+        mm_features=[] if reply.features is None else _media_features(reply.features),
+    )
+    return cast(VLLMRequest, stand_in)
+
+
+def _media_features(features: _Features) -> list[SimpleNamespace]:
+    counts = [
+        {modality: len(items) for modality, items in table.items() if items}
+        for table in (features.mm_hashes, features.mm_placeholders)
+    ]
+    if counts[0] != counts[1]:
+        raise IdentityError(
+            "a media item has no identifier or no position, so no key can bind it",
+            reason="media_incomplete",
+        )
+    found = [
+        SimpleNamespace(identifier=name, mm_hash=name, mm_position=span, modality=modality)
+        for modality, names in features.mm_hashes.items()
+        for name, span in zip(names, features.mm_placeholders.get(modality, ()), strict=True)
+    ]
+    if any(is_counter_id(feature.identifier) for feature in found):
+        raise IdentityError(
+            "the render server numbers media and does not hash it, so an engine saw other ids; "
+            "start it with --mm-processor-cache-gb above 0",
+            reason="counter_id",
+        )
+    return sorted(found, key=lambda feature: feature.mm_position.offset)
