@@ -1,3 +1,4 @@
+import signal
 import sys
 
 import click
@@ -88,6 +89,8 @@ def convert(
         fetch_media=fetch_media,
         waived=ignore_fields,
     )
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so the log is marked
+    click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, earlier))
     with progress_bar(enabled=not sys.stdout.isatty()) as show:
         summary = run.convert(files, bodies, sys.stdout.buffer, concurrency, show)
     _report(summary)

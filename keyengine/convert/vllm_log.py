@@ -93,7 +93,7 @@ class VLLMLog:
         if fields.get("params") == "None" and message.request_id.startswith(_TOKENIZING):
             return  # it computes no KV
         lora = self._lora(fields)
-        body = logged_body and _body_of(logged_body)
+        body = None if logged_body is None else _body_of(logged_body)
         has_tokens = fields.get("prompt_token_ids", "None") not in ("None", "[]")
         if logged_body and body and (not has_tokens or any(media_parts(body))):
             if not message.request_id.startswith(_RENDERED):

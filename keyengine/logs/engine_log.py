@@ -100,6 +100,8 @@ class _Scribe:
             return
         backlog.written(lines)
         self._advance(len(lines))
+        if len(lines) == len(batch):
+            self._leave_cap()
 
     def _lines_that_fit(self, batch: list[Queued]) -> dict[int, bytes]:
         """By ticket number."""
@@ -144,9 +146,12 @@ class _Scribe:
     def _must_wait_at_cap(self, unreported: int) -> bool:
         """A full file gets a gap record only when the count has doubled, so it barely grows."""
         if self._capped_size is not None and self._file.size() < self._capped_size:
-            self._capped_size = None  # it was rotated
-            self._reported_at_cap = 0
+            self._leave_cap()  # it was rotated
         return unreported < self._reported_at_cap
+
+    def _leave_cap(self) -> None:
+        self._capped_size = None
+        self._reported_at_cap = 0
 
     def _report_crashes(self) -> None:
         for crash in crashes(self._file.path):
