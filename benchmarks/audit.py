@@ -1,21 +1,28 @@
 """Audits the Mooncake trace under synthetic identities, and a log of a million requests.
 
 The trace's counts are worked out a second time, from its block ids alone, and must agree.
+The released audit is the peer, so this needs the git history.
 Usage: audit.py OUT.md TRACE
 """
 
+import contextlib
 import json
+import os
 import random
+import shutil
+import subprocess
 import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from timing import machine, run_keyengine
 
 BLOCK = 512
+CHECKOUT = Path(__file__).resolve().parent.parent
+RELEASE = "d4f3b03"
 Record = dict[str, Any]
 
 
@@ -50,27 +57,67 @@ def expected(records: list[Record]) -> tuple[int, int, int]:
     return counts["old"], counts["wrong"], counts["new"]
 
 
-def million() -> Iterator[Record]:
+def synthetic(count: int) -> Iterator[Record]:
     """Each request shares its first chunk of 16 with many, and has three of its own."""
-    for number in range(1_000_000):
+    for number in range(count):
         tokens = [number % 100] * 16 + [number] * 48
         yield {"request_id": f"r{number}", "tokens": tokens, "lora": [None, "a", "b"][number % 3]}
 
 
-def audit(records: Iterable[Record], chunk_size: int) -> tuple[Record, float, float]:
+class Run(NamedTuple):
+    report: Record
+    cpu_seconds: float
+    megabytes: float
+
+
+def audit(records: Iterable[Record], chunk_size: int, *trees: Path) -> list[Run]:
+    """One run on the source in each of `trees`."""
+    runs = []
     with tempfile.NamedTemporaryFile("w") as log:
         log.writelines(json.dumps(record) + "\n" for record in records)
         log.flush()
-        return run_keyengine("audit", log.name, "--chunk-size", chunk_size, "--deployed", 2)
+        arguments = ["audit", log.name, "--chunk-size", chunk_size, "--deployed", 2]
+        for tree in trees:
+            before = os.times()
+            with contextlib.chdir(tree):
+                report, _, megabytes = run_keyengine(*arguments)
+            after = os.times()
+            seconds = after.children_user - before.children_user
+            seconds += after.children_system - before.children_system
+            runs.append(Run(report, seconds, megabytes))
+    return runs
+
+
+def unpack_release(folder: Path) -> None:
+    """With this checkout's C extension, whose hashing is the release's."""
+    archive = subprocess.check_output(["git", "archive", RELEASE, "keyengine"], cwd=CHECKOUT)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    for extension in CHECKOUT.glob("keyengine/_native*.so"):
+        shutil.copy(extension, folder / "keyengine")
+
+
+def speed_row(name: str, ours: Run, released: Run | None = None) -> str:
+    cells = [name, f"{ours.report['requests']:,}", f"{ours.cpu_seconds:.1f} s"]
+    cells.append(f"{ours.megabytes:.0f} MB")
+    if released is None:
+        return f"| {' | '.join(cells)} | not run | |"
+    assert released.report.items() <= ours.report.items()
+    ratio = released.cpu_seconds / ours.cpu_seconds
+    return f"| {' | '.join(cells)} | {released.cpu_seconds:.1f} s | {ratio:.1f}x |"
 
 
 def main(out: Path, trace: Path) -> None:
     records = list(with_identities(trace))
-    result, _, _ = audit(records, BLOCK)
+    with tempfile.TemporaryDirectory() as folder:
+        release = Path(folder)
+        unpack_release(release)
+        traced = audit(records, BLOCK, CHECKOUT, release)
+        spilled = audit(synthetic(300_000), 16, CHECKOUT, release)
+    result = traced[0].report
     _, old, new = result["schemas"]
     assert (old["hits"], old["wrong_hits"], new["hits"]) == expected(records)
-    plain, _, _ = audit(map(json.loads, trace.read_text().splitlines()), BLOCK)
-    big, seconds, megabytes = audit(million(), 16)
+    [plain] = audit(map(json.loads, trace.read_text().splitlines()), BLOCK, CHECKOUT)
+    million = audit(synthetic(1_000_000), 16, CHECKOUT)
 
     def day_one(name: str, audited: Record) -> str:
         day = audited["day_one"]
@@ -103,11 +150,21 @@ Right hits in the second half of the trace, after a switch at its middle:
 
 | identities | no switch | cold switch | `dual` | re-key |
 |---|---:|---:|---:|---:|
-{day_one("none", plain)}
+{day_one("none", plain.report)}
 {day_one("synthetic", result)}
 
-A synthetic log of {big["requests"]:,} requests and {big["chunks"]:,} chunks, three in four of them
-distinct, takes {seconds:.0f} s and a peak of {megabytes:.0f} MB. The goal is under 1 GB.
+## Speed
+
+The peer is the audit of release {RELEASE}, in the same run, and the script checks that both give the
+same report. Times are the CPU time of the whole command, which uses one core. A synthetic request has
+four chunks of 16 tokens, three of them its own, one of two LoRAs or none, and no media. Both synthetic
+logs spill to disk. The goal for memory is under 1 GB.
+
+| log | requests | time | peak memory | the release | times as fast |
+|---|---:|---:|---:|---:|---:|
+{speed_row("the trace, with identities", *traced)}
+{speed_row("synthetic", *spilled)}
+{speed_row("synthetic", *million)}
 """)
     print(out.read_text())
 

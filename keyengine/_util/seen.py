@@ -1,13 +1,20 @@
 """A simulated, unbounded cache whose memory is bounded: it spills to a temporary database."""
 
-import sqlite3
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Self
+
+import msgspec
 
 from keyengine._util.scratch import scratch_database, scratch_errors
 
 _MOST_VALUE_BYTES = 96 << 20
 _FILTER_BYTES = 32 << 20
+_BLOCK_ITEMS = 16
+_LATEST_BLOCKS = (
+    "SELECT items FROM places JOIN blocks USING (number) WHERE code = ? ORDER BY places.number DESC"
+)
+_decode_block = msgspec.msgpack.Decoder(dict[bytes, bytes]).decode
 
 
 class SeenKeys:
@@ -62,29 +69,46 @@ class SeenKeys:
 
 
 class _Spilled:
-    """Most keys that are asked for are new, so a bit for each stored key saves most queries."""
+    """Blocks of items, which are only appended, and an index from a key's hash to its blocks.
+
+    Most keys that are asked for are new, so a bit for each hash saves most queries.
+    """
 
     def __init__(self) -> None:
         self._filter = bytearray(_FILTER_BYTES)
-        self._database: sqlite3.Connection = scratch_database(cache_megabytes=96)
-        # Rows are only appended, and just the small index is kept in the keys' order.
-        self._database.execute("CREATE TABLE seen (key UNIQUE, value)")
+        self._blocks = 0
+        self._database = scratch_database(cache_megabytes=96)
+        self._database.executescript(
+            "CREATE TABLE blocks (number INTEGER PRIMARY KEY, items);"
+            "CREATE TABLE places (code, number, PRIMARY KEY (code, number)) WITHOUT ROWID"
+        )
 
     def find(self, key: bytes) -> bytes | None:
         code = hash(key)
         if not self._filter[(code >> 3) % _FILTER_BYTES] & 1 << (code & 7):
             return None
         with scratch_errors():
-            row = self._database.execute("SELECT value FROM seen WHERE key = ?", (key,)).fetchone()
-        return None if row is None else bytes(row[0])
+            for (block,) in self._database.execute(_LATEST_BLOCKS, (code,)):
+                if (value := _decode_block(block).get(key)) is not None:
+                    return value
+        return None
 
     def add(self, items: dict[bytes, bytes]) -> None:
         bits = self._filter
-        for code in map(hash, items):
+        codes = list(map(hash, items))
+        for code in codes:
             bits[(code >> 3) % _FILTER_BYTES] |= 1 << (code & 7)
-        keys = sorted(items)
-        rows = zip(keys, map(items.__getitem__, keys), strict=True)
-        self._database.executemany("INSERT OR REPLACE INTO seen VALUES (?, ?)", rows)
+        first = self._blocks
+        pairs = iter(items.items())
+        self._blocks += -(-len(items) // _BLOCK_ITEMS)
+        blocks = (
+            (number, msgspec.msgpack.encode(dict(islice(pairs, _BLOCK_ITEMS))))
+            for number in range(first, self._blocks)
+        )
+        self._database.executemany("INSERT INTO blocks VALUES (?, ?)", blocks)
+        in_order = sorted(range(len(codes)), key=codes.__getitem__)
+        places = ((codes[at], first + at // _BLOCK_ITEMS) for at in in_order)
+        self._database.executemany("INSERT OR IGNORE INTO places VALUES (?, ?)", places)
 
     def close(self) -> None:
         self._database.close()

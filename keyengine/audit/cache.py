@@ -75,7 +75,8 @@ class ChainCache:
         """The longest prefix of the chain `ids` that is stored under `scope`."""
         hits = []
         at = 0
-        while at < len(ids):
+        length = len(ids)
+        while at < length:
             head = scope + ids[at : at + ID_BYTES]
             run = self._hot.get(head) or self._find(head)
             if run is None:

@@ -1,5 +1,6 @@
 """One schema's unbounded cache, and its counts. A hit is never stored again, as in LMCache."""
 
+from collections import Counter
 from copy import deepcopy
 from typing import Self
 
@@ -28,12 +29,14 @@ class Lane:
     def __init__(self, cache: ChainCache, schema: int) -> None:
         self.result = SchemaResult(schema)
         self._cache = cache
+        self._examples: Counter[str] = Counter()
 
     def fork(self, prefix: bytes, number: int, schema: int) -> Self:
         """A lane that was the same as this one until request `number`."""
         fork = type(self)(self._cache.fork(prefix, number), schema)
         fork.result = deepcopy(self.result)
         fork.result.schema = schema
+        fork._examples = self._examples.copy()
         return fork
 
     def serve(self, truth: Truth) -> Served:
@@ -46,22 +49,24 @@ class Lane:
             scope = own.legacy_suffix
             chain = own.substituted[schema] if own.substituted else own.tokens
             ids = chain[: own.legacy_chunks * ID_BYTES]
-        served = Served(scope, ids, self._cache.hits(scope, ids), [], None)
-        taint = None
-        for hit in served.hits:
-            causes = truth.differences(hit, schema)
-            if served.first_foreign is None and any(causes):
-                served.first_foreign = hit.start + _first_wrong(causes)
+        hits = self._cache.hits(scope, ids)
+        causes: list[str | None] = []
+        first_foreign = taint = None
+        for hit in hits:
+            found = truth.differences(hit, schema)
+            if first_foreign is None and any(found):
+                first_foreign = hit.start + _first_wrong(found)
             if hit.run.taint:
-                causes = [cause or hit.run.taint for cause in causes]
-            if any(causes):
-                self._count_wrong(causes)
-                taint = taint or self._note_request(truth, hit, causes)
-            served.causes += causes
-        self.result.hits += len(served.causes)
-        for run in truth.runs(ids, len(served.causes), taint):
+                found = [cause or hit.run.taint for cause in found]
+            if taint is None and any(found):
+                taint = self._note_request(truth, hit, found)
+            causes += found
+        self.result.hits += len(causes)
+        if taint is not None:
+            self._count_wrong(causes)
+        for run in truth.runs(ids, len(causes), taint):
             self._cache.store(scope, run)
-        return served
+        return Served(scope, ids, hits, causes, first_foreign)
 
     def _count_wrong(self, causes: list[str | None]) -> None:
         result = self.result
@@ -75,12 +80,13 @@ class Lane:
         cause = causes[at]
         assert cause is not None
         self.result.wrong_requests += 1
-        examples = self.result.examples
-        if [example.cause for example in examples].count(cause) < _EXAMPLES_A_CAUSE:
+        if self._examples[cause] < _EXAMPLES_A_CAUSE:
+            self._examples[cause] += 1
             reader = truth.writer.label.decode()
-            examples.append(Example(cause, hit.start + at, reader, hit.run.writer.label.decode()))
+            writer = hit.run.writer.label.decode()
+            self.result.examples.append(Example(cause, hit.start + at, reader, writer))
         return cause
 
 
 def _first_wrong(causes: list[str | None]) -> int:
-    return causes.index(next(filter(None, causes)))
+    return 0 if causes[0] else causes.index(next(filter(None, causes)))

@@ -4,7 +4,6 @@ So a key that leaves something out is caught under every schema, schema 2 with a
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import get_args
 
@@ -17,6 +16,7 @@ from keyengine.logs.footprint import ID_BYTES, Footprint
 # An identity has a digest for each of these. The first that differs names a wrong hit's cause.
 _PARTS: tuple[str, ...] = get_args(Part)
 _OFFSETS = {part: index * DIGEST_BYTES for index, part in enumerate(_PARTS)}
+_NOT_MEDIA = frozenset(_PARTS) - {"media_ids", "media_spans"}
 _NO_IDENTITY = bytes(len(_PARTS) * DIGEST_BYTES)
 
 
@@ -43,45 +43,49 @@ class Truth:
                 self._starts.append(chunk)
                 self._identities.append(identity)
 
-    def identity_at(self, chunk: int) -> bytes:
-        return self._identities[bisect_right(self._starts, chunk) - 1]
-
     def chunk_of(self, position: int) -> int:
         return position // self.footprint.settings.chunk_size
 
-    def runs(self, ids: bytes, start: int, taint: str | None) -> Iterator[Run]:
+    def runs(self, ids: bytes, start: int, taint: str | None) -> list[Run]:
         """What it stores of the chain `ids`, from chunk `start` on."""
         own = self.footprint
         count = len(ids) // ID_BYTES
+        runs = []
         while start < count:
             following = bisect_right(self._starts, start)
-            end = min(count, start + LONGEST_RUN, *self._starts[following : following + 1])
+            end = start + LONGEST_RUN if start + LONGEST_RUN < count else count
+            if following < len(self._starts):
+                end = min(end, self._starts[following])
             cut = slice(start * ID_BYTES, end * ID_BYTES)
-            identity = self._identities[following - 1]
-            yield Run(
+            run = Run(
                 ids[cut],
                 self.writer,
-                identity,
+                self._identities[following - 1],
                 own.tokens[cut],
                 taint,
                 own.ahead[cut],
                 own.overlap,
                 own.plugins,
             )
+            runs.append(run)
             start = end
+        return runs
 
     def differences(self, hit: Hit, schema: int) -> list[str | None]:
         """For each chunk of `hit`, why it was not made for this request; None where it was."""
         own = self.footprint
         run = hit.run
         cut = slice(hit.start * ID_BYTES, hit.end * ID_BYTES)
-        if (
-            run.identity == self.identity_at(hit.start) == self.identity_at(hit.end - 1)
-            and run.tokens.startswith(own.tokens[cut])
-            and run.ahead.startswith(own.ahead[cut])
-            and run.plugins == own.plugins
-        ):
-            return [None] * (hit.end - hit.start)
+        step = bisect_right(self._starts, hit.start)
+        if step == bisect_right(self._starts, hit.end - 1) and run.plugins == own.plugins:
+            # One identity meets another all along the hit, so one answer may do for every chunk.
+            part = _first_difference(run.identity, self._identities[step - 1])
+            if part in _NOT_MEDIA or (
+                part is None
+                and run.tokens.startswith(own.tokens[cut])
+                and run.ahead.startswith(own.ahead[cut])
+            ):
+                return [part] * (hit.end - hit.start)
         dropped_at = _dropped_at(run.plugins, own.plugins) if run.plugins != own.plugins else None
         return [self._cause(hit, chunk, schema, dropped_at) for chunk in range(hit.start, hit.end)]
 
@@ -90,14 +94,15 @@ class Truth:
         run = hit.run
         stored = slice((chunk - hit.start) * ID_BYTES, (chunk - hit.start + 1) * ID_BYTES)
         cut = slice(chunk * ID_BYTES, (chunk + 1) * ID_BYTES)
-        part = _first_difference(run.identity, self.identity_at(chunk))
+        identity = self._identities[bisect_right(self._starts, chunk) - 1]
+        part = _first_difference(run.identity, identity)
         if part is None and dropped_at is not None and self.chunk_of(dropped_at) <= chunk:
             part = "plugin"
         if part is None and run.tokens[stored] != own.tokens[cut]:
             part = "tokens"
         if part is None:
             return None if run.ahead[stored] == own.ahead[cut] else "lookahead"
-        if part not in ("media_ids", "media_spans", "tokens"):
+        if part in _NOT_MEDIA:
             return part
         overlaps = (position for position in (run.overlap, own.overlap) if position is not None)
         if schema < 2 and any(self.chunk_of(position) <= chunk for position in overlaps):

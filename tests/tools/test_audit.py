@@ -166,3 +166,15 @@ def test_the_simulated_cache_is_the_same_after_it_spills():
         assert seen.get([bytes([n]) for n in range(200)]) == {
             bytes([n]): bytes([n] * 2) for n in range(95)
         }
+
+
+def test_keys_of_one_hash_stay_apart_on_disk_and_the_last_value_holds():
+    class Colliding(bytes):
+        def __hash__(self):
+            return hash(b"a")
+
+    with SeenKeys(most_in_memory=1) as seen:
+        for value in (b"old", b"new"):
+            seen.add(b"a", value)
+            assert seen.find(b"a") == value
+        assert seen.find(Colliding(b"b")) is None
