@@ -155,10 +155,10 @@ Right hits in the second half of the trace, after a switch at its middle:
 
 ## Speed
 
-The peer is the audit of release {RELEASE}, in the same run, and the script checks that both give the
-same report. Times are the CPU time of the whole command, which uses one core. A synthetic request has
-four chunks of 16 tokens, three of them its own, one of two LoRAs or none, and no media. Both synthetic
-logs spill to disk. The goal for memory is under 1 GB.
+The peer is the audit of release {RELEASE}, in the same run, and the script checks that both give
+the same report. Times are the CPU time of the whole command, which uses one core. A synthetic
+request has four chunks of 16 tokens, three of them its own, one of two LoRAs or none, and no media.
+Both synthetic logs spill to disk. The goal for memory is under 1 GB.
 
 | log | requests | time | peak memory | the release | times as fast |
 |---|---:|---:|---:|---:|---:|

@@ -55,7 +55,7 @@ class RecordExplainer:
             return [outcomes.recorded_bypass(name, reason)]
         if not entry.bypassed or entry.outcome is not None:
             return []
-        if self._is_stated and not PhasePolicy.of(self.engine).is_migrating:
+        if self._is_stated and not PhasePolicy.of(self.engine).reads_legacy:
             return []  # in this phase every record has the mark
         return [outcomes.marked_bypass(name, self._lost(entry))]
 
