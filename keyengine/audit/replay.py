@@ -91,7 +91,7 @@ class _Replay:
         old = None
         if entry.bypassed:
             self._fork_stock(number)
-            lost = footprint.lost or (entry.outcome and entry.outcome.bypass_reason)
+            lost = footprint.lost or _hidden_identity(entry)
         else:
             old = self._serve_legacy(number, truth)
             lost = footprint.lost
@@ -128,6 +128,12 @@ class _Replay:
         lanes = (self._legacy[0], self._legacy[1], self._current)
         self._result.schemas = [lane.result for lane in lanes]
         self._result.as_stock = None if self._stock is None else self._stock.result
+
+
+def _hidden_identity(entry: LogEntry) -> str | None:
+    """A pooler that needs the whole prompt takes no hit, but its KV is a plain request's."""
+    reason = entry.outcome.bypass_reason if entry.outcome else None
+    return None if reason == "whole_prompt" else reason
 
 
 def _tally(counts: dict[str, int], reason: str) -> None:

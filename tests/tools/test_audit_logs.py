@@ -188,7 +188,8 @@ def test_a_bypass_that_met_no_other_request_warns_and_a_harmless_one_does_not():
         assert result.is_clean and reason in result.warnings[0]
         assert "no wrong chunk" not in result.verdict()
         assert result.day_one.dual == result.day_one.cold
-    for record in (PLAIN | {"bypassed": True}, BYPASSED | {"tokens": [1]}):
+    pooled = hidden | {"outcome": {"bypass_reason": "whole_prompt"}}
+    for record in (pooled, PLAIN | {"bypassed": True}, BYPASSED | {"tokens": [1]}):
         result = audited([PLAIN, PLAIN, record], switch_after=1)
         assert result.is_clean and not result.warnings and "no wrong chunk" in result.verdict()
         assert result.day_one.dual > result.day_one.cold
