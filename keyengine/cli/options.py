@@ -2,10 +2,9 @@
 
 import functools
 import os
-import stat
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import IO, Any
+from typing import Any
 
 import click
 from click.core import ParameterSource
@@ -14,7 +13,7 @@ from keyengine.cli.output import progress_bar
 from keyengine.config import read_settings
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError, StoreError
-from keyengine.logs import LogEntry, read_log
+from keyengine.logs import LogEntry
 from keyengine.logs.files import STANDARD_INPUT
 from keyengine.logs.sources import Logs
 from keyengine.stores import Store, open_store
@@ -23,8 +22,6 @@ Command = Callable[..., Any]
 
 # For commands that only compare keys with one another, where neither setting changes the answer.
 ANY_MODEL = {"model": "any", "kv_dtype": "bfloat16"}
-LOG_FILE = click.File("rb")
-log_argument = click.argument("log", type=LOG_FILE, default="-")
 config_option = click.option("--config", metavar="FILE", help="A TOML config.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 ignore_option = click.option(
@@ -161,34 +158,6 @@ def read_once(logs: Logs, *, prints_rows: bool = False) -> Iterator[LogEntry]:
     """One pass, with a progress bar unless rows are scrolling by on the same terminal."""
     with progress_bar(enabled=not (prints_rows and sys.stdout.isatty())) as logs.progress:
         yield from logs.once()
-
-
-def entries_of(
-    log: IO[bytes], ignore_fields: Collection[str], *, prints_rows: bool = False
-) -> Iterator[LogEntry]:
-    """The log's entries, with a progress bar unless rows are scrolling by on the same terminal."""
-    if log.isatty():
-        raise click.UsageError("name a request log, or pipe one in")
-    with progress_bar(enabled=not (prints_rows and sys.stdout.isatty())) as show:
-        yield from with_progress(log, ignore_fields, show)
-
-
-def with_progress(
-    log: IO[bytes], ignore_fields: Collection[str], show: Callable[[str, int, int | None], None]
-) -> Iterator[LogEntry]:
-    size = _file_size(log)
-    for count, entry in enumerate(read_log(log, ignore_fields=ignore_fields)):
-        if count % 64 == 0:
-            show("reading the log", log.tell() if size else count, size)
-        yield entry
-
-
-def _file_size(stream: IO[bytes]) -> int | None:
-    try:
-        info = os.fstat(stream.fileno())
-    except OSError:
-        return None
-    return info.st_size if stat.S_ISREG(info.st_mode) else None
 
 
 def confirm(question: str, *, yes: bool) -> None:

@@ -60,10 +60,14 @@ class Backlog:
         self._queue: deque[Queued] = deque()
         self._queued_bytes = 0
         self._losses: dict[str, Loss] = {}
+        self._has_woken = False  # a request began while none was unwritten
 
     def begin(self) -> Ticket:
         with self._changed:
             ticket = Ticket(next(self._numbers), self._abandoned)
+            if not self._unwritten:
+                self._has_woken = True
+                self._changed.notify()
             self._unwritten[ticket.number] = ticket.started
         return ticket
 
@@ -86,12 +90,13 @@ class Backlog:
             self._changed.notify()
 
     def take(self, most_bytes: int, seconds: float) -> list[Queued]:
-        """The oldest in the queue, after waiting so long for one."""
+        """The oldest in the queue, after waiting so long for one, or for a first request."""
         self.lose([self._abandoned.popleft() for _ in range(len(self._abandoned))], "unfinished")
         batch = []
         with self._changed:
-            if not (self._queue or self.is_closed):
+            if not (self._queue or self.is_closed or self._has_woken):
                 self._changed.wait(seconds)
+            self._has_woken = False
             left_at_most = self._queued_bytes - most_bytes
             while self._queue and self._queued_bytes > left_at_most:
                 batch.append(self._queue.popleft())
@@ -138,6 +143,12 @@ class Backlog:
             others = (began for number, began in self._unwritten.items() if number not in besides)
             oldest = next(others, time.time())
             return min([oldest, *(loss.started for loss in self._losses.values())])
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the log accounts for every request that has begun."""
+        with self._changed:
+            return not (self._unwritten or self._losses)
 
     def _add_loss(self, cause: str, loss: Loss) -> None:
         if earlier := self._losses.get(cause):

@@ -12,7 +12,7 @@ from keyengine.errors import LogError
 from keyengine.logs.appending import AppendedFile
 from keyengine.logs.backlog import Backlog, Queued, Ticket
 from keyengine.logs.gaps import Stamp
-from keyengine.logs.markers import Marker, crashes
+from keyengine.logs.markers import Marker, leftovers
 from keyengine.logs.requests import encode_record
 from keyengine.logs.served import Served
 
@@ -75,19 +75,25 @@ class _Scribe:
 
     def run(self) -> None:
         backlog = self._backlog
-        has_reported_crashes = False
+        has_reported_leftovers = False
         while True:
             with suppress(LogError):  # what is not reported now is tried again
-                if not has_reported_crashes:
-                    self._report_crashes()
-                    has_reported_crashes = True
+                if not has_reported_leftovers:
+                    self._report_leftovers()
+                    has_reported_leftovers = True
                 self._report_losses(is_last=False)
+            self._mark()
             was_closed = backlog.is_closed
             if batch := backlog.take(_BATCH_BYTES, _RETRY_SECONDS):
+                self._mark()  # before a write that may hang
                 self._write_requests(batch)
             elif was_closed:
                 break
         self._finish()
+
+    def _mark(self) -> None:
+        backlog = self._backlog
+        self._marker.update(self._number, backlog.complete_until(), is_idle=backlog.is_idle)
 
     def _write_requests(self, batch: list[Queued]) -> None:
         backlog = self._backlog
@@ -99,7 +105,7 @@ class _Scribe:
             backlog.lose([each.ticket.number for each in batch], "write_error", error)
             return
         backlog.written(lines)
-        self._advance(len(lines))
+        self._number += len(lines)
         if len(lines) == len(batch):
             self._leave_cap()
 
@@ -153,10 +159,12 @@ class _Scribe:
         self._capped_size = None
         self._reported_at_cap = 0
 
-    def _report_crashes(self) -> None:
-        for crash in crashes(self._file.path):
-            gap = {"started": crash.complete_until, "dropped": 1, "gap": "crash"}
-            self._write_note(gap, time.time(), crashed=(crash.writer, crash.last_number))
+    def _report_leftovers(self) -> None:
+        for left in leftovers(self._file.path):
+            gap = {"started": left.complete_until, "dropped": 1, "gap": "crash"}
+            if left.last_number or not left.was_idle:
+                ends = (left.writer, left.last_number)
+                self._write_note({} if left.was_idle else gap, time.time(), ends=ends)
 
     def _finish(self) -> None:
         self._backlog.lose_unwritten()
@@ -166,14 +174,11 @@ class _Scribe:
             if self._number:
                 self._write_note({}, time.time(), closed=True)
             is_complete = True
+        self._mark()
         self._marker.release(is_complete=is_complete)
         self._file.close()
 
     def _write_note(self, fields: dict[str, Any], timestamp: float, **of_stamp: Any) -> None:
         stamp = Stamp(self._id, self._number + 1, self._backlog.complete_until(), **of_stamp)
         self._file.append(encode_record({"timestamp": timestamp, **fields, "writer": stamp}))
-        self._advance(1)
-
-    def _advance(self, records: int) -> None:
-        self._number += records
-        self._marker.update(self._number, self._backlog.complete_until())
+        self._number += 1

@@ -21,10 +21,10 @@ CAUSES = {
     "write_error": "the log could not be written",
     "unloggable": "they could not be put into a record",
     "unfinished": "the engine never reported their end",
-    "crash": "the engine ended without closing its log",
+    "crash": "the engine was killed, or crashed, with requests under way",
     "missing": "a file is missing, or was truncated or filtered",
     "earlier": "they are in older files",
-    "unclosed": "the engine still runs, or it crashed",
+    "unclosed": "the engine still runs, or was killed and not started again",
 }
 
 
@@ -35,8 +35,8 @@ class Stamp(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True)
     number: Annotated[int, Meta(ge=1)]
     complete_until: float  # each request that arrived before then is in this record or an earlier
     closed: bool = False
-    # On the gap of a crash: the writer that crashed, and the number of its last record.
-    crashed: tuple[str, int] | None = None
+    # An earlier writer that was found dead, and the number of its last record.
+    ends: tuple[str, int] | None = None
 
 
 def gap_entry(
@@ -78,8 +78,8 @@ class Continuity:
     def note(self, stamp: Stamp, timestamp: float | None, line: int, source: str | None) -> None:
         if stamp.closed:
             self._ends[stamp.id] = _End(stamp.number, timestamp)
-        if stamp.crashed is not None:
-            writer, last_number = stamp.crashed
+        if stamp.ends is not None:
+            writer, last_number = stamp.ends
             self._ends[writer] = _End(last_number, timestamp)
         runs = self._runs[stamp.id]
         if not runs or runs[-1].last.number + 1 != stamp.number:

@@ -29,18 +29,19 @@ _LONGEST_REASON = 400
 
 
 def count_entries(text: str) -> int:
-    """Only a conversation and a writer's last record give other than one."""
-    if '"closed"' in text or '"requests"' in text:
+    """Only a conversation and a writer's note give other than one."""
+    if '"requests"' in text or ('"writer"' in text[:60] and len(text) < 400):
         with suppress(KeyEngineError):
             record = fields.decode(text)
             if is_conversation(record):
                 return len(Conversation(record).turns)
-            return int(not _is_closing(record, fields.read_as(record, "writer", Stamp)))
+            return int(not _is_note(record, fields.read_as(record, "writer", Stamp)))
     return 1
 
 
-def _is_closing(record: dict[str, Any], stamp: Stamp | None) -> bool:
-    return stamp is not None and stamp.closed and record.keys() <= _OF_ANY
+def _is_note(record: dict[str, Any], stamp: Stamp | None) -> bool:
+    """It only says that a writer has ended."""
+    return stamp is not None and bool(stamp.closed or stamp.ends) and record.keys() <= _OF_ANY
 
 
 class RecordParser:
@@ -109,7 +110,7 @@ class RecordParser:
         timestamp = fields.read_time(record, "timestamp")
         if stamp := fields.read_as(record, "writer", Stamp):
             self._continuity.note(stamp, timestamp, line, self.source)
-            if _is_closing(record, stamp):
+            if _is_note(record, stamp):
                 return []
         started = fields.read_time(record, "started")
         if record.get("dropped") is not None:

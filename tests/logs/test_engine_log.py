@@ -3,7 +3,6 @@
 import gc
 import os
 import resource
-import signal
 import subprocess
 import sys
 import threading
@@ -15,6 +14,7 @@ import pytest
 from keyengine import LogError, Request
 from keyengine.logs import LogWriter, engine_log, read_log
 from keyengine.logs.engine_log import EngineLog
+from keyengine.logs.sources import Logs
 from logs.kit import gaps_in, numbers_in, read, read_all, serve, served
 from support import ROOT, wait_until
 
@@ -185,37 +185,65 @@ def test_a_request_that_no_record_can_hold_is_an_unknown_writer(path, request_):
 
 
 _NODE = """
-import sys, time
+import sys
 from keyengine.logs.engine_log import EngineLog
 from logs.kit import serve
 log = EngineLog(sys.argv[1])
-in_flight = log.begin()
-print(in_flight.started, flush=True)
 serve(log, 1)
-sys.stdin.read()
+for line in sys.stdin:
+    in_flight = log.begin()
+    print(in_flight.started, flush=True)
 """
 
 
-def test_a_crash_is_a_gap_from_the_oldest_request_in_flight(path):
+@pytest.fixture
+def node(path):
+    """A process that has logged one request, and begins another for each line that it is sent."""
     with subprocess.Popen(
         [sys.executable, "-P", "-c", _NODE, path],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=os.environ | {"PYTHONPATH": str(ROOT / "tests")},
-    ) as node:
-        began = float(node.stdout.readline())
+        bufsize=0,
+    ) as process:
         wait_for(path, 1)
-        EngineLog(str(path)).close()  # a neighbour does not take it for dead
-        assert gaps_in(read_all(path)) == []
-        node.send_signal(signal.SIGKILL)
+        wait_for_marker(path, is_idle=True)
+        yield process
+
+
+def wait_for_marker(path, *, is_idle):
+    [marker] = path.parent.glob(".*.open")
+    wait_until(lambda: marker.read_text().split()[::2] == ["1", f"{is_idle:d}"], "the marker")
+
+
+def test_a_kill_is_a_gap_from_the_oldest_request_in_flight(path, node):
+    node.stdin.write(b"\n")
+    began = float(node.stdout.readline())
+    wait_for_marker(path, is_idle=False)
+    EngineLog(str(path)).close()  # a neighbour does not take it for dead
+    assert gaps_in(read_all(path)) == []
+    node.kill()
+    node.wait()
     killed = time.time()
     *_, unclosed = read_all(path, edges=True)
-    assert (unclosed.gap, unclosed.started, unclosed.timestamp) == ("unclosed", began, None)
+    assert (unclosed.gap, unclosed.timestamp) == ("unclosed", None) and unclosed.started <= began
     for _ in range(2):
         EngineLog(str(path)).close()
     [crash] = [entry for entry in read_all(path, edges=True) if entry.gap]
-    assert crash.gap == "crash" and crash.started <= began + 1e-6 and killed <= crash.timestamp
-    assert os.listdir(path.parent) == [path.name]
+    assert crash.gap == "crash" and crash.started == pytest.approx(began, abs=1e-5)
+    assert killed <= crash.timestamp and os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.parametrize("keeps_file", [True, False])
+def test_killing_an_idle_engine_leaves_no_gap(path, node, keeps_file):
+    node.kill()
+    node.wait()
+    if not keeps_file:
+        by_rename(path)
+    EngineLog(str(path)).close()
+    assert [entry.request_id for entry in read_all(path.parent, edges=True)] == ["r1"]
+    with Logs([str(path.parent)]) as logs:
+        assert logs.count() == 1
 
 
 def test_two_writers_and_many_rotations_lose_nothing(path):

@@ -43,6 +43,7 @@ def test_the_command_line_sees_what_a_connector_wrote(start, folder, tmp_path):
     last = prompt(10, ("a", 60), 30, cache_salt="a/b", tags={"team": "x@y"})
     engine.run(last)
     wait_for_store(engine, folder, last)
+    engine.connector.adapter.close()
     answers = run_cli("lookup", log, "--config", config, "--store", folder, "--json").stdout
     assert [answer["hit_tokens"] for answer in json_lines(answers)] == [64, 96]
 

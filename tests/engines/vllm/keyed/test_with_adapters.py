@@ -53,6 +53,7 @@ def test_each_thing_is_done_once_for_a_request(start, tmp_path, monkeypatch):
         hit(engine, prompt(70, request_configs=refused))
     assert sum(engine.scheduler.bypasses.values()) == 2
     assert engine.connector.adapter.bypasses == engine.scheduler.bypasses
+    engine.connector.adapter.close()
     assert len(list(read_log(tmp_path / "log"))) == 4
 
 
