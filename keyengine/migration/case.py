@@ -20,6 +20,7 @@ from keyengine.stores import Entry
 from keyengine.targets import StoredName, read_name, target_of
 
 Batch = Sequence[tuple[Entry, StoredName]]
+_BY_THE_LOG = int(Backing.LOG)  # quicker to read than a member of the enum
 _ITEMS_A_PAGE = 20_000
 _OTHER_DEPLOYMENT = Verdict(reason="other_deployment")
 
@@ -99,7 +100,7 @@ class Case:
             for sightings in self._recalled:
                 for sighting in sightings:
                     self._remembered.set(sighting.entry + repr(sighting.written).encode())
-                    if reason := self.coverage.doubt(sighting.written):
+                    if reason := self.coverage.standing(sighting.written).doubt:
                         unshown.give(sighting.entry, reason)
             for sightings in batched(self._sight(batches), _ITEMS_A_PAGE):
                 self._news.append(Page(1, sightings=sightings))
@@ -109,19 +110,18 @@ class Case:
         unshown.spread(self.testimony.writers, None)
 
     def _sight(self, batches: Iterable[Batch]) -> Iterator[Sighting]:
-        coverage = self.coverage
         for batch in batches:
-            for entry, name in batch:
+            for (entry, _), found in zip(batch, self.share.ids_of(batch), strict=True):
                 written = entry.modified
+                standing = self.coverage.standing(written)
+                if found is None or standing.doubt is None or standing.is_after:
+                    continue
                 if written is None:
-                    self._may_be_anyone_s = coverage.doubt(None) == "unknown_writer"
+                    self._may_be_anyone_s |= standing.doubt == "unknown_writer"
                     continue
-                if coverage.is_after(written):
-                    continue
-                if (reason := coverage.doubt(written)) and (found := self.share.id_of(entry, name)):
-                    self.findings.unshown.give(found, reason)
-                    if not self._remembered.get(found + repr(written).encode()):
-                        yield Sighting(found, written)
+                self.findings.unshown.give(found, standing.doubt)
+                if not self._remembered.get(found + repr(written).encode()):
+                    yield Sighting(found, written)
 
     def news(self, *, trust_log: bool) -> Iterator[Page]:
         """What the store must remember of this run. The periods go last, after their witnesses."""
@@ -132,36 +132,32 @@ class Case:
 
     def judge(self, batch: Batch) -> list[Verdict]:
         self.any_judged |= bool(batch)
-        return [self._verdict(entry, name) for entry, name in batch]
+        return [
+            _OTHER_DEPLOYMENT if found is None else self._verdict(entry, name, found)
+            for (entry, name), found in zip(batch, self.share.ids_of(batch), strict=True)
+        ]
 
-    def _verdict(self, entry: Entry, name: StoredName) -> Verdict:
-        found = self.share.id_of(entry, name)
-        if found is None:
-            return _OTHER_DEPLOYMENT
+    def _verdict(self, entry: Entry, name: StoredName, found: bytes) -> Verdict:
         findings = self.findings
         claim = findings.claim(found)
-        reason = findings.flaws.why(found)
+        flaw = findings.flaws.why(found)
         if claim is None:
-            reason = reason or findings.hints.why(found)
+            reason = flaw or findings.hints.why(found)
             self.any_matched |= reason is not None
             return Verdict(reason=reason or "not_in_log")
         self.any_matched = True
-        if reason := reason or self._objection(entry, found, claim):
-            return Verdict(reason=reason)
+        if flaw is not None:
+            return Verdict(reason=flaw)
+        if not claim.backing:
+            return Verdict(reason="not_vouched")
+        standing = self.coverage.standing(entry.modified)
+        if standing.is_after:
+            return Verdict(reason="newer_than_log")
+        if claim.backing == _BY_THE_LOG:
+            if doubt := findings.unshown.why(found) or standing.doubt:
+                return Verdict(reason=doubt)
+            self.undated += not standing.is_sure
         return Verdict(self._new_name(name, claim))
-
-    def _objection(self, entry: Entry, found: bytes, claim: Claim) -> str | None:
-        coverage = self.coverage
-        if claim.backing == Backing.NONE:
-            return "not_vouched"
-        if coverage.is_after(entry.modified):
-            return "newer_than_log"
-        if claim.backing == Backing.CLEAN_FOR:
-            return None
-        reason = self.findings.unshown.why(found) or coverage.doubt(entry.modified)
-        if reason is None and not coverage.is_surely_within(entry.modified):
-            self.undated += 1
-        return reason
 
     def _new_name(self, old: StoredName, claim: Claim) -> str:
         shard = old.scope
@@ -169,9 +165,10 @@ class Case:
         return spell(claim.hash)
 
     def _revisit(self, promotions: Iterable[Promotion]) -> Iterator[_Earlier]:
-        for made in promotions:
-            name = read_name(made.source)
-            if name and (found := self.share.id_of(Entry(made.source, made.source_form, 0), name)):
+        known = [(made, name) for made in promotions if (name := read_name(made.source))]
+        sources = [(Entry(made.source, made.source_form, 0), name) for made, name in known]
+        for (made, name), found in zip(known, self.share.ids_of(sources), strict=True):
+            if found is not None:
                 claim = self.findings.claim(found)
                 has_other_name = claim is not None and self._new_name(name, claim) != made.target
                 yield _Earlier(made, found, claim, has_other_name)

@@ -3,7 +3,9 @@
 from bisect import bisect_right
 from collections.abc import Iterable
 from functools import cached_property
-from math import inf
+from math import inf, isfinite, nextafter
+
+from msgspec import Struct
 
 from keyengine.logs import LogEntry
 from keyengine.migration.evidence import Page, Period
@@ -16,6 +18,14 @@ REQUEST_SECONDS = 120
 UNCLOSED_SECONDS = 3600
 # These are cured by giving more files, so no later run holds them against an entry.
 _OF_THE_FILES = ("earlier", "missing")
+
+
+class Standing(Struct, frozen=True):
+    """What a time of writing means for an entry."""
+
+    is_after: bool  # the log's last request
+    doubt: str | None  # why the log may not show its writer
+    is_sure: bool  # that it is within the log's time, with no allowance
 
 
 class _Periods:
@@ -36,6 +46,10 @@ class _Periods:
     def __bool__(self) -> bool:
         return bool(self._starts)
 
+    def changes(self) -> list[float]:
+        """The first time inside each period, and the first after it."""
+        return self._starts + [nextafter(end, inf) for end in self._ends]
+
 
 def _period_of(entry: LogEntry, margin: float) -> Period:
     start = -inf if entry.started is None else entry.started - margin
@@ -48,7 +62,7 @@ class Coverage:
 
     def __init__(self) -> None:
         self.is_trusted = False  # whether this log, or an earlier one, was declared whole
-        self.end: float | None = None
+        self._end = -inf
         self._by_file: dict[str | None, Period] = {}
         self._sure_start = inf
         self._recalled = Page(1)
@@ -64,7 +78,7 @@ class Coverage:
         start = min(so_far.start, first - margin)
         self._by_file[source] = Period(start, max(so_far.end, ended + margin))
         self._sure_start = min(self._sure_start, first - CLOCK_SECONDS)
-        self.end = ended if self.end is None else max(self.end, ended)
+        self._end = max(self._end, ended)
 
     def note_gap(self, entry: LogEntry) -> None:
         period = _period_of(entry, CLOCK_SECONDS)
@@ -119,24 +133,34 @@ class Coverage:
     def has_limits(self) -> bool:
         return bool(self._covered or self._unknown or self._absent)
 
-    @property
-    def is_open(self) -> bool:
-        """Whether a node may have served requests that its log does not have yet."""
-        return bool(self._unclosed)
+    def standing(self, written: float | None) -> Standing:
+        """None stands for any time. It is asked for each entry, so the answers are in a table."""
+        if written is None:
+            return self._of_any_time
+        return self._standings[bisect_right(self._changes, written)]
 
-    def is_after(self, written: float | None) -> bool:
-        return written is not None and self.end is not None and written > self.end
+    @cached_property
+    def _of_any_time(self) -> Standing:
+        doubt = "unknown_writer" if self._unknown else "log_gap" if self._missing else None
+        return Standing(is_after=False, doubt=doubt, is_sure=False)
 
-    def is_surely_within(self, written: float | None) -> bool:
-        """For a time that has no `doubt`: whether that needs no allowance."""
-        if written is None or not self._covered:
-            return False
+    @cached_property
+    def _changes(self) -> list[float]:
+        times = [*self._covered.changes(), *self._unknown.changes(), *self._absent.changes()]
+        times += [self._sure_start, nextafter(self._end, inf)]
+        return sorted(set(filter(isfinite, times)))
+
+    @cached_property
+    def _standings(self) -> list[Standing]:
+        return [
+            Standing(time > self._end > -inf, self._doubt(time), self._is_sure(time))
+            for time in [-inf, *self._changes]
+        ]
+
+    def _is_sure(self, written: float) -> bool:
         return written >= self._sure_start or bool(self._recalled.covered)
 
-    def doubt(self, written: float | None) -> str | None:
-        """Why the log may not show who wrote at that time. None stands for any time."""
-        if written is None:
-            return "unknown_writer" if self._unknown else "log_gap" if self._missing else None
+    def _doubt(self, written: float) -> str | None:
         if written in self._unknown:
             return "unknown_writer"
         if written < self._start:

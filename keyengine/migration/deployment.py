@@ -1,6 +1,6 @@
 """One config's share of a store. Other models, dtypes and world sizes may live beside it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from hashlib import sha256
 
 from keyengine.engine import KeyEngine
@@ -46,10 +46,20 @@ class LegacyShare:
             and scope.worker_id < scope.world_size == own.world_size
         )
 
-    def id_of(self, entry: Entry, name: StoredName) -> bytes | None:
+    def ids_of(self, batch: Iterable[tuple[Entry, StoredName]]) -> list[bytes | None]:
         """None for another deployment's entry."""
-        if not self.holds(entry, name):
-            return None
-        assert isinstance(name.scope, LMCacheScope)
-        suffix = name.scope.suffix
-        return entry_id(name.hash, suffix and hidden_suffix(suffix))
+        suffixes: dict[tuple[object, str], str | None] = {}  # many entries have few scopes
+        ids = []
+        for entry, name in batch:
+            kind = (name.scope, entry.form)
+            try:
+                suffix = suffixes[kind]
+            except KeyError:
+                suffix = suffixes[kind] = self._suffix(entry, name)
+            ids.append(None if suffix is None else entry_id(name.hash, suffix))
+        return ids
+
+    def _suffix(self, entry: Entry, name: StoredName) -> str | None:
+        if isinstance(name.scope, LMCacheScope) and self.holds(entry, name):
+            return hidden_suffix(name.scope.suffix)
+        return None

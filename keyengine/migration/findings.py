@@ -8,7 +8,8 @@ import struct
 from collections.abc import Callable, Iterable
 from enum import IntEnum
 from math import inf
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from keyengine._util.seen import SeenKeys
 from keyengine.migration.coverage import CLOCK_SECONDS
@@ -33,7 +34,7 @@ class Backing(IntEnum):
     CLEAN_FOR = 2
 
 
-class Claim(NamedTuple):
+class Claim(Struct, gc=False):
     backing: int
     tenant: str | None
     hash: bytes  # as `Target.hashes` gives it
@@ -63,7 +64,7 @@ class Reasons(Notes):
         self.given: set[str] = set()
 
     def why(self, entry: bytes) -> str | None:
-        reason = self.get(entry)
+        reason = self._table.find(self._prefix + entry) if self.count else None
         return None if reason is None else reason.decode()
 
     def give(self, entry: bytes, reason: str) -> None:
@@ -114,6 +115,7 @@ class Findings:
     ) -> None:
         """Count `witness` as a possible writer. Only with `hashes` can it give new names."""
         find = self._table.find
+        add = self._table.add
         head = bytes([backing])
         owner = _NO_TENANT if tenant is None else bytes.fromhex(tenant)
         marks = witness.marks
@@ -125,7 +127,7 @@ class Findings:
             if earlier is not None and earlier[_MARK] != mark:
                 self.flaws.give(entry, "ambiguous_writer")
             elif earlier is None or earlier[0] < backing:
-                self._table.add(entry, b"".join((head, mark, owner, name)))
+                add(entry, b"".join((head, mark, owner, name)))
         for entry in witness.entries[len(marks) // MARK_BYTES :]:
             self.flaws.give(entry, witness.doubt)
         for entry, reason in witness.suspects:

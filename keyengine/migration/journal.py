@@ -24,7 +24,8 @@ class Promotion(NamedTuple):
     target_form: str
 
 
-def encode_page(promotions: Sequence[Promotion]) -> bytes:
+def encode_page(promotions: Sequence[tuple[str, ...]]) -> bytes:
+    """Each item has the fields of a `Promotion`."""
     return zlib.compress(msgspec.json.encode(promotions), 1)
 
 

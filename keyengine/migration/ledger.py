@@ -3,7 +3,8 @@
 import pickle
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
-from itertools import takewhile
+from itertools import repeat, takewhile
+from typing import NamedTuple
 
 from xxhash import xxh3_128_digest
 
@@ -26,6 +27,16 @@ from keyengine.request.tokens import TOKEN_BYTES
 from keyengine.stores import Entry, Store
 from keyengine.stores.directory_names import flattened_in_files
 from keyengine.targets import StoredName
+
+
+class _Spellings(NamedTuple):
+    """The hidden suffixes under which a store may have a request's entries."""
+
+    own: str
+    lookalikes: list[str]  # in some of its forms only, where they are another request's too
+
+
+_NO_SUFFIX = _Spellings("", [])
 
 
 def _flattened_anywhere(text: str) -> dict[str, str]:
@@ -96,8 +107,11 @@ class Ledger:
         is_flattened = suffix != self._hidden(old)
         if logged.bypassed and not is_flattened and self._is_carried():
             return
-        spans = [(start, end) for start, end in old.spans if start < end]
+        old = _without_empty(old)
+        spans = old.spans
         entries = _ids(old, suffix)
+        if not entries:
+            return
         named = 0 if new is None or _hides_identity(logged) else _agreeing(spans, new.spans)
         witness = Witness(
             self._witness_id(entries, end_of(spans)),
@@ -110,8 +124,6 @@ class Ledger:
             logged.started,
             logged.timestamp,
         )
-        if not entries:
-            return
         case.testimony.add(witness)
         if logged.bypassed:
             return
@@ -129,8 +141,9 @@ class Ledger:
         is held `firmly`, another request's record overrules it.
         """
         case = self._case
-        recorded = set(_ids(beside, self._spellings(beside)[0]))
-        others = [each for each in _ids(old, self._spellings(old)[0]) if each not in recorded]
+        recorded = set(_ids(beside, self._spellings(beside).own))
+        suspected = _ids(_without_empty(old), self._spellings(old).own)
+        others = [each for each in suspected if each not in recorded]
         if not firmly:
             for entry in others:
                 case.findings.hints.give(entry, doubt)
@@ -164,10 +177,9 @@ class Ledger:
         suffix = old.scope.suffix
         return hidden_suffix(suffix) if self._logged.keyed is None else suffix
 
-    def _spellings(self, old: LegacyKeys) -> tuple[str, set[str]]:
-        """The hidden suffix of `old` in this store, and the others that it may meet in one name."""
+    def _spellings(self, old: LegacyKeys) -> _Spellings:
         if not old.scope.suffix:
-            return "", set()
+            return _NO_SUFFIX
         own = self._hidden(old)
         keyed = self._logged.keyed
         if keyed is None or keyed.legacy is None:
@@ -176,8 +188,8 @@ class Ledger:
             slashes = self._flatten("/").values()
             spelled = [keyed.legacy.flattened.get(slash, own) for slash in slashes]
         if len(spelled) == 1:
-            return spelled[0], set()
-        return own, set(spelled) - {own}
+            return _Spellings(spelled[0], [])
+        return _Spellings(own, sorted(set(spelled) - {own}))
 
     def _witness_id(self, entries: list[bytes], end: int) -> bytes:
         logged = self._logged
@@ -209,10 +221,18 @@ def case_of(judge: object) -> Case | None:
     return judge._case if isinstance(judge, Ledger) else None
 
 
+def _without_empty(old: LegacyKeys) -> LegacyKeys:
+    """LMCache gives keys even to empty segments."""
+    kept = [index for index, (start, end) in enumerate(old.spans) if start < end]
+    if len(kept) == len(old.spans):
+        return old
+    hashes = [old.hashes[index] for index in kept]
+    spans = [old.spans[index] for index in kept]
+    return LegacyKeys(old.schema, old.scope, hashes, spans, old.packed_tokens)
+
+
 def _ids(old: LegacyKeys, suffix: str) -> list[bytes]:
-    # LMCache gives keys even to empty segments.
-    pairs = zip(old.spans, old.hashes, strict=True)
-    return [entry_id(chunk_hash, suffix) for (start, end), chunk_hash in pairs if start < end]
+    return list(map(entry_id, old.hashes, repeat(suffix)))
 
 
 def _agreeing(old: list[tuple[int, int]], new: list[tuple[int, int]]) -> int:

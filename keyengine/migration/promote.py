@@ -3,12 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from keyengine._util.batches import batched
 from keyengine.migration.journal import PAGE_SIZE, Journal, Promotion, encode_page
 from keyengine.migration.reports import Report
 from keyengine.migration.script import Judge
+from keyengine.migration.spool import as_rows, from_rows
 from keyengine.migration.survey import Survey
 from keyengine.migration.workers import Workers
 from keyengine.stores import Entry, Store
@@ -18,6 +19,17 @@ from keyengine.targets import read_name
 
 ProgressCallback: TypeAlias = Callable[[str, int, int | None], None]  # stage, done, total if known
 Move: TypeAlias = tuple[Entry, str]
+
+
+class Moves(list[Move]):
+    """One page. It goes to a worker, so it pickles as plain tuples."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _moves_from, (as_rows([source for source, _ in self]), [name for _, name in self])
+
+
+def _moves_from(sources: list[tuple[Any, ...]], names: list[str]) -> Moves:
+    return Moves(zip(from_rows(Entry, sources), names, strict=True))
 
 
 class _Result(NamedTuple):
@@ -58,7 +70,7 @@ class Promoter:
     def choose(self, judge: Judge, survey: Survey) -> Iterator[list[Move]]:
         """The moves that are still to be made, in pages."""
         self._total = survey.totals.entries
-        pages = batched(chain.from_iterable(self._judge(judge, survey)), PAGE_SIZE)
+        pages = map(Moves, batched(chain.from_iterable(self._judge(judge, survey)), PAGE_SIZE))
         for page in pages:
             # If the scan saw no other names, no new name is taken yet.
             if survey.totals.others or any(source.version is None for source, _ in page):
@@ -70,7 +82,7 @@ class Promoter:
                 yield page
 
     def _judge(self, judge: Judge, survey: Survey) -> Iterator[list[Move]]:
-        erasures = read_erasures(self._store)
+        erasures = read_erasures(self._store) or None
         for batch in survey:
             moves = []
             for (entry, _), (new_name, reason) in zip(batch, judge.judge(batch), strict=True):
@@ -78,7 +90,7 @@ class Promoter:
                     self._report.skip(str(reason), entry.size)
                 elif not entry.size:
                     self._report.skip("empty", 0)
-                elif is_erased(erasures, new_name):
+                elif erasures is not None and is_erased(erasures, new_name):
                     self._report.skip("erased", entry.size)
                 else:
                     moves.append((entry, new_name))
@@ -100,7 +112,7 @@ class Promoter:
         def journalled() -> Iterator[list[Move]]:
             for page in pages:
                 before_page()
-                listed.append(journal.append(encode_page(_promotions(self._store, page))))
+                listed.append(journal.append(encode_page(_lines(self._store, page))))
                 yield page
 
         report = self._report
@@ -124,16 +136,14 @@ def _add(total: Tally, part: Tally) -> None:
     total.bytes += part.bytes
 
 
-def _promotions(store: Store, moves: list[Move]) -> list[Promotion]:
-    return [
-        Promotion(old.name, old.form, str(old.version), name, store.copy_form(old, name))
-        for old, name in moves
-    ]
+def _lines(store: Store, moves: list[Move]) -> list[tuple[str, ...]]:
+    form = store.copy_form
+    return [(old.name, old.form, str(old.version), name, form(old, name)) for old, name in moves]
 
 
 def _outstanding(store: Store, moves: list[Move]) -> _Outstanding:
     settled = _Result(Tally(), Tally(), Tally())
-    free = []
+    free = Moves()
     for move, is_taken in zip(moves, store.contains([name for _, name in moves]), strict=True):
         source, _ = move
         if is_taken:
@@ -144,7 +154,7 @@ def _outstanding(store: Store, moves: list[Move]) -> _Outstanding:
     if all(source.version is not None for source, _ in free):
         return _Outstanding(free, settled)
     found = store.find([old.name for old, _ in free], [old.form for old, _ in free])
-    present = []
+    present = Moves()
     for (source, new_name), entry in zip(free, found, strict=True):
         if entry is None:
             settled.gone.add(source.size)
@@ -154,15 +164,16 @@ def _outstanding(store: Store, moves: list[Move]) -> _Outstanding:
 
 
 def _copy(store: Store, moves: list[Move]) -> _Copied:
+    outcomes = store.copy(moves)
+    if outcomes.count("copied") == len(moves):
+        whole = Tally(len(moves), sum([source.size for source, _ in moves]))
+        return _Copied(_Result(whole, Tally(), Tally()), None)
     result = _Result(Tally(), Tally(), Tally())
     tallies = {"copied": result.copied, "exists": result.taken, "gone": result.gone}
-    outcomes = store.copy(moves)
     for (source, _), outcome in zip(moves, outcomes, strict=True):
         tallies[outcome].add(source.size)
-    if result.copied.entries == len(moves):
-        return _Copied(result, None)
     # A name that exists is a live node's, unless a retried command has already made it.
-    page = _promotions(store, moves)
+    page = from_rows(Promotion, _lines(store, moves))
     found = store.find([made.target for made in page], [made.target_form for made in page])
     really_made = [
         made

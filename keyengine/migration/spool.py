@@ -4,14 +4,25 @@ import os
 import pickle
 import struct
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Generic, TypeVar
+from itertools import repeat
+from typing import Any, Generic, TypeVar
 
 from keyengine.errors import KeyEngineError
 
 _Item = TypeVar("_Item")
+_Record = TypeVar("_Record", bound=tuple[Any, ...])
 _LENGTH = struct.Struct("<Q")
+
+
+def as_rows(records: Iterable[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    """Plain tuples, which pickle ten times as fast as named ones."""
+    return list(map(tuple, records))
+
+
+def from_rows(kind: type[_Record], rows: Iterable[tuple[Any, ...]]) -> list[_Record]:
+    return list(map(tuple.__new__, repeat(kind), rows))
 
 
 class Spool(Generic[_Item]):

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
-from keyengine.migration.spool import Spool
+from keyengine.migration.spool import Spool, as_rows, from_rows
 from keyengine.stores import Entry, Store
 from keyengine.targets import StoredName
+
+_Rows: TypeAlias = list[tuple[Any, ...]]
 
 
 @dataclass
@@ -22,27 +25,30 @@ class Survey:
     def __init__(self, schema: int, namespace: str) -> None:
         self._schema = schema
         self._namespace = namespace
-        self._batches: Spool[list[tuple[Entry, StoredName]]] = Spool()
+        self._batches: Spool[tuple[_Rows, _Rows]] = Spool()
         self.totals = Totals()
 
     def fill(self, store: Store, is_cancelled: Callable[[], bool] = lambda: False) -> Totals:
+        schema = self._schema
         totals = Totals()
         for listed in store.listing():
             if is_cancelled():
                 break
             found = store.describe(listed)
-            batch = [(entry, name) for entry, name in found if name and name.schema == self._schema]
-            self._batches.append(batch)
-            totals.entries += len(batch)
-            totals.copy_bytes += sum([store.copy_cost(entry) for entry, _ in batch])
-            if len(batch) < len(found):
-                totals.others += len(found) - len(batch)
+            entries = [entry for entry, name in found if name and name.schema == schema]
+            names = [name for _, name in found if name and name.schema == schema]
+            self._batches.append((as_rows(entries), as_rows(names)))
+            totals.entries += len(entries)
+            totals.copy_bytes += sum(map(store.copy_cost, entries))
+            if len(entries) < len(found):
+                totals.others += len(found) - len(entries)
                 owners = [name.namespace for _, name in found if name]
                 totals.of_namespace += owners.count(self._namespace)
         return totals
 
     def __iter__(self) -> Iterator[list[tuple[Entry, StoredName]]]:
-        return iter(self._batches)
+        for entries, names in self._batches:
+            yield list(zip(from_rows(Entry, entries), from_rows(StoredName, names), strict=True))
 
     def close(self) -> None:
         self._batches.close()

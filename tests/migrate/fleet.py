@@ -1,5 +1,7 @@
 """A stock LMCache fleet, as far as a store sees one. tests/engines checks this against LMCache."""
 
+import io
+import json
 import os
 from pathlib import Path
 
@@ -7,11 +9,15 @@ import redis
 
 from keyengine import KeyEngine
 from keyengine.logs import read_log
+from keyengine.logs.keying import RecordKeyer
+from keyengine.logs.requests import encode_record
 from keyengine.migration import Migration
 from keyengine.stores import open_store
+from seaweed import BucketWriter
 from support import BASE, write_config, write_log
 
 HEADER = b"header:"
+_OF_ANY_RECORD = ("timestamp", "started", "bypassed", "outcome", "prompt_embeds")
 
 
 class StockWriter:
@@ -19,7 +25,10 @@ class StockWriter:
 
     def __init__(self, url, path="inprocess", local_disk=False):
         self._path, self._local_disk, self._folder, self._redis = path, local_disk, None, None
-        if not str(url).startswith("redis://"):
+        self._bucket = None
+        if str(url).startswith("s3://"):
+            self._bucket = BucketWriter(url, path)
+        elif not str(url).startswith("redis://"):
             self._folder = Path(url)
         elif (client := redis.Redis.from_url(url)).info()["cluster_enabled"]:
             self._redis = redis.RedisCluster.from_url(url)
@@ -31,6 +40,9 @@ class StockWriter:
         return HEADER + kv if path == "inprocess" else kv
 
     def write(self, entries):
+        if self._bucket is not None:
+            self._bucket.write({name: self.whole(kv, self._path) for name, kv in entries.items()})
+            return
         if self._redis is None:
             for name, kv in entries.items():
                 self._write_file(name, kv)
@@ -52,7 +64,9 @@ class StockWriter:
         os.replace(file.with_suffix(".tmp"), file)
 
     def write_foreign(self, name):
-        if self._redis is None:
+        if self._bucket is not None:
+            self._bucket.write({name: b"foreign"})
+        elif self._redis is None:
             (self._folder / name).write_bytes(b"foreign")
         else:
             self._redis.set(name, b"foreign")
@@ -104,12 +118,55 @@ class Deployment:
             new = engine.stored_names(engine.keys(request), all_shards=True)
             for old_name, new_name in zip(old, new, strict=True):
                 payload = StockWriter.whole(old_name.encode(), engine.config.legacy.path)
-                expected[old_name] = expected[new_name] = payload
+                expected[self.listed(old_name)] = expected[new_name] = payload
         return expected
+
+    def listed(self, legacy_name):
+        """The name as the store lists it."""
+        is_flat = str(self.url).startswith("s3:") and self.engine.config.legacy.path != "mp"
+        return legacy_name.replace("/", "_") if is_flat else legacy_name
+
+    def apply_log(self, records, **options):
+        write_log(self.log, records)
+        return self.apply(**options)
+
+    def clean(self):
+        return self.engine.derive(legacy={"clean_for": self.engine.namespace_id})
+
+    def set_time(self, request, written, chunks=slice(None)):
+        """Say when the legacy files of `request` were written."""
+        for name in self.engine.legacy_keys(request)[chunks]:
+            os.utime(Path(self.url, name.replace("/", "-SEP-") + ".data"), (written, written))
+
+    def evict(self, request, chunks=slice(None)):
+        store = open_store(self.url)
+        store.delete(filter(None, store.find(self.engine.legacy_keys(request)[chunks])))
 
 
 def plain_records(count, chunks):
     return [{"tokens": [number, *range(8 * chunks - 1)]} for number in range(count)]
+
+
+def keys_only(engine, records):
+    """The records as a node with a keys-only log writes them."""
+    keyer, lines = RecordKeyer(engine), []
+    for record, entry in zip(records, as_log(records), strict=True):
+        kept = {name: record[name] for name in _OF_ANY_RECORD if name in record}
+        keyed = {"keyed": keyer.keyed(entry.known), "namespace": engine.namespace_id}
+        lines.append(json.loads(encode_record(kept | keyed)))
+    return lines
+
+
+def as_log(records):
+    return read_log(io.BytesIO("".join(json.dumps(each) + "\n" for each in records).encode()))
+
+
+def records_but_evidence(url):
+    return [name for name in open_store(url).record_names() if "evidence-" not in name]
+
+
+def warnings(report):
+    return " ".join(note for note in report.notes if note.startswith("WARNING"))
 
 
 def reasons(report):

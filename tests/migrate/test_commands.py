@@ -1,17 +1,19 @@
 import json
+import re
 
 import pytest
 
 from keyengine import MigrationError, StoreError
+from keyengine.logs import read_log
 from keyengine.migration import Migration
 from keyengine.stores import open_store
-from migrate.fleet import Deployment, contents, plain_records
-from support import ROOT, run_cli
+from migrate.fleet import Deployment, as_log, contents, plain_records, records_but_evidence
+from support import ROOT, run_cli, write_log
 
 
 @pytest.fixture
-def site(store_url, tmp_path):
-    return Deployment(store_url, tmp_path, plain_records(3, 2))
+def site(any_store_url, tmp_path):
+    return Deployment(any_store_url, tmp_path, plain_records(3, 2))
 
 
 def new_names(site, index=0):
@@ -94,7 +96,7 @@ def test_rollback_removes_only_what_apply_made(site):
     result = json.loads(run_cli(*site.arguments("rollback"), "--json").stdout)
     assert (result["removed"]["entries"], result["kept"]["entries"]) == (4, 1)
     assert contents(site.url) == before | {later: b"a live node's, after an eviction"}
-    assert store.record_names() == [] and site.migration().status().schema is None
+    assert records_but_evidence(site.url) == [] and site.migration().status().schema is None
 
 
 def test_an_entry_that_a_node_writes_during_apply_is_the_node_s(site):
@@ -139,6 +141,73 @@ def test_the_digest_map_is_read_or_refused(tmp_path):
         digests.write_text(text)
         done = run_cli(*site.arguments("plan"), "--lora-digests", digests, status=status)
         assert "without a digest" not in done.stdout
+
+
+def test_every_digest_map_is_used_and_two_digests_for_a_name_are_refused(tmp_path):
+    records = [{"tokens": [number] * 8, "lora": name} for number, name in enumerate("ab")]
+    site = Deployment(tmp_path, tmp_path, records)
+    maps = {"a": '{"a": "01"}', "b": 'b = "02"', "c": '{"a": "03"}', "d": '{"a": "01", "a": "03"}'}
+    for name, text in maps.items():
+        (tmp_path / name).write_text(text)
+
+    def plan(names, status):
+        flags = [part for name in names for part in ("--lora-digests", tmp_path / name)]
+        return run_cli(*site.arguments("plan"), *flags, status=status)
+
+    assert "without a digest" not in plan("ab", 0).stdout
+    assert "two digests" in plan("ac", 2).stderr and "two digests" in plan("d", 2).stderr
+
+
+def test_every_log_flag_is_used(tmp_path):
+    site = Deployment(tmp_path, tmp_path, [{"tokens": [1] * 8, "cache_salt": "acme"}])
+    other = write_log(tmp_path / "other", [{"tokens": [1] * 8, "cache_salt": "globex"}])
+    report = json.loads(run_cli(*site.arguments("apply"), "--log", other, "--json").stdout)
+    assert (report["requests"], list(report["skipped"])) == (2, ["ambiguous_writer"])
+
+
+@pytest.mark.parametrize(
+    ("declared", "shown"), [(None, "unset"), ("0" * 16, "0000000000000000, another id")]
+)
+def test_status_says_what_clean_for_is(tmp_path, declared, shown):
+    site = Deployment(tmp_path, tmp_path, [], legacy={"clean_for": declared})
+    printed = run_cli(*site.arguments("status")).stdout
+    assert re.search(rf"legacy.clean_for +{shown}(:|$)", printed, re.M)
+
+
+COUNTING_SCRIPT = """
+FROM_SCHEMA, TO_SCHEMA = {start}, {start} + 1
+def plan(context):
+    for _ in range({passes}):
+        lines = [entry.line for entry in context.requests()]
+    context.note(f"{start}: {{lines}}")
+"""
+
+
+def migration_of_scripts(site, folder, passes):
+    for start, count in enumerate(passes, 1):
+        (folder / f"000{start}_x.py").write_text(COUNTING_SCRIPT.format(start=start, passes=count))
+    return site.migration(scripts=folder)
+
+
+def test_every_script_gets_the_whole_log(tmp_path):
+    site = Deployment(tmp_path, tmp_path, plain_records(2, 1))
+    report = migration_of_scripts(site, tmp_path, [2, 1]).plan(read_log(site.log))
+    assert (report.notes, report.requests) == (["1: [1, 2]", "2: [1, 2]"], 2)
+
+
+def test_a_second_pass_over_a_pipe_is_refused_and_not_empty(tmp_path):
+    site = Deployment(tmp_path, tmp_path, plain_records(2, 1))
+    migration = migration_of_scripts(site, tmp_path, [2])
+    assert migration.plan(list(read_log(site.log))).notes == ["1: [1, 2]"]
+    with pytest.raises(MigrationError, match="can be read only once"):
+        migration.plan(read_log(site.log))
+
+
+def test_a_script_that_knows_only_whole_requests_cannot_pass_over_other_records(tmp_path):
+    site = Deployment(tmp_path, tmp_path, plain_records(1, 1))
+    log = [*plain_records(1, 1), {"dropped": 3}, {"unknown_writer": "no tokens"}]
+    with pytest.raises(MigrationError, match="2 record.s. of the log cannot be read"):
+        migration_of_scripts(site, tmp_path, [1, 1]).apply(as_log(log))
 
 
 def test_scripts_must_follow_on_from_one_another(tmp_path):

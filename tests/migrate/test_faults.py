@@ -1,32 +1,36 @@
 """Each fault gives a clear error, loses nothing, and a rerun ends where a clean run does."""
 
 import gzip
+import multiprocessing
 import random
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from keyengine import StoreError
+from keyengine import MigrationError, StoreError
 from keyengine.stores import open_store
-from migrate.fleet import Deployment, contents, plain_records
-from support import RedisServer, free_port, run_cli, skip_unless
+from migrate.fleet import Deployment, as_log, contents, plain_records, records_but_evidence
+from support import free_port, run_cli, skip_unless, wait_until
 
 RECORDS = plain_records(22, 50)  # more than one page of the journal
 
 # Runs the real command, and kills it just before its Nth change to a file or message to Redis.
+# With OPERATION:N, it counts the calls of that operation to S3.
 KILLED = """
 import os, signal, sys
 from redis.connection import Connection
 from keyengine.cli.main import main
-left = int(sys.argv.pop(1))
+operation, _, left = sys.argv.pop(1).rpartition(":")
+left = int(left)
 def counted(function):
     def call(*arguments, **options):
         global left
-        left -= 1
+        left -= not operation or arguments[1:2] == (operation,)
         if left < 0:
             os.kill(os.getpid(), signal.SIGKILL)
         return function(*arguments, **options)
@@ -34,6 +38,9 @@ def counted(function):
 for name in ("link", "unlink", "replace", "fsync"):
     setattr(os, name, counted(getattr(os, name)))
 Connection.send_packed_command = counted(Connection.send_packed_command)
+if operation:
+    from botocore.client import BaseClient
+    BaseClient._make_api_call = counted(BaseClient._make_api_call)
 main()
 """
 
@@ -76,7 +83,93 @@ def test_kill_9_at_random_points(store_url, tmp_path):
         assert is_killed(site, "rollback", calls)
         calls += 1 + calls // 16
     site.migration().rollback()
-    assert contents(store_url) == legacy and open_store(store_url).record_names() == []
+    assert contents(store_url) == legacy and records_but_evidence(store_url) == []
+
+
+def test_kill_9_on_s3(s3_server, tmp_path):
+    site = Deployment(s3_server.url, tmp_path, plain_records(4, 10), target="lmcache-inprocess")
+    legacy = contents(site.url)
+
+    def promoted():
+        return len(contents(site.url)) - len(legacy)
+
+    for verb, call in (("apply", "PutObject:5"), ("apply", "CopyObject:25")):
+        assert is_killed(site, verb, call)
+        assert contents(site.url).items() <= site.expected_after_apply().items()
+    assert 0 < promoted() < 40 and not site.migration().verify().passed
+    site.migration().rollback()
+    assert contents(site.url) == legacy
+
+    assert is_killed(site, "apply", "CopyObject:30")
+    assert_rerun_completes(site)
+    assert is_killed(site, "rollback", "DeleteObjects:0") and site.migration().status().pending
+    site.migration().rollback()
+    assert contents(site.url) == legacy and records_but_evidence(site.url) == []
+
+
+MANY = plain_records(600, 4)  # enough for apply to start its workers
+
+
+def children_of(pid):
+    tasks = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for task in tasks for child in task.read_text().split()]
+
+
+def is_running(pid):
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    return False
+
+
+# Stops for good once its workers have made a page.
+STALLED = """
+import sys, time
+from keyengine import KeyEngine
+from keyengine.logs import read_log
+from keyengine.migration import Migration
+from keyengine.stores import open_store
+def stall(stage, done, total):
+    if stage == "promoting":
+        print(flush=True)
+        time.sleep(120)
+config, url, log = sys.argv[1:]
+migration = Migration(KeyEngine(config), open_store(url), progress=stall, processes=2)
+migration.apply(read_log(log), trust_log=True)
+"""
+
+
+def test_workers_end_with_their_runner(store_url, tmp_path):
+    site = Deployment(store_url, tmp_path, MANY)
+    legacy = contents(store_url)
+    command = [sys.executable, "-P", "-c", STALLED, site.config, site.url, site.log]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as runner:
+        runner.stdout.readline()
+        workers = children_of(runner.pid)
+        runner.kill()
+    assert len(workers) == 2
+    wait_until(lambda: not any(map(is_running, workers)), "the workers to end")
+    assert site.migration().rollback().removed.entries >= 1000
+    assert contents(store_url) == legacy
+
+
+def test_a_killed_worker_is_reported_and_a_rerun_completes(tmp_path):
+    (tmp_path / "store").mkdir()
+    site = Deployment(tmp_path / "store", tmp_path, MANY)
+
+    def kill_a_worker(*_):
+        for worker in multiprocessing.active_children():
+            worker.kill()
+
+    with pytest.raises(MigrationError, match="worker process was killed"):
+        site.migration(progress=kill_a_worker, processes=2).apply(as_log(MANY), trust_log=True)
+    assert site.migration().status().pending
+    for already in (0, 2400):
+        report = site.migration(processes=2).apply(as_log(MANY), trust_log=True)
+        assert (report.promoted.entries, report.already_promoted.entries) == (
+            2400 - already,
+            already,
+        )
+    assert_rerun_completes(site)
 
 
 def test_rollback_after_a_kill_finds_all_that_was_made(tmp_path):
@@ -129,18 +222,23 @@ def test_a_full_or_read_only_disk(disk, tmp_path, options, cause):
     site = Deployment(disk.path, tmp_path, RECORDS)
     legacy = contents(disk.path)
     assert disk.mount(f"remount,{options}")
-    run_cli(*site.arguments("plan"))
+    is_foreseen = options.startswith("size")
+    planned = run_cli(*site.arguments("plan"), status=int(is_foreseen))
+    assert ("apply would refuse" in planned.stdout) == is_foreseen
     assert cause in run_cli(*site.arguments("apply"), status=1).stderr
     assert_nothing_lost_or_wrong(site, legacy)
     assert disk.mount("remount,rw,size=64m,nr_inodes=9999")
     assert_rerun_completes(site)
 
 
-@pytest.fixture
-def own_redis(tmp_path):
-    server = RedisServer(tmp_path / "redis", "--appendonly", "yes", "--appendfsync", "always")
-    yield server
-    server.kill()
+def test_rollback_needs_no_room_on_the_disk(disk, tmp_path):
+    site = Deployment(disk.path, tmp_path, plain_records(2, 2))
+    legacy = contents(disk.path)
+    site.apply()
+    with pytest.raises(OSError, match="No space"):
+        (disk.path / ".keyengine/filler").write_bytes(bytes(65 << 20))
+    assert site.migration().rollback().removed.entries == 4
+    assert contents(disk.path) == legacy and site.migration().status().schema is None
 
 
 @pytest.mark.parametrize("fault", ["full", "read-only"])

@@ -7,7 +7,7 @@ import pytest
 from keyengine import ConfigError, LoRA, Media, MigrationError, Request
 from keyengine.logs import read_log
 from keyengine.stores import lookup, open_store
-from migrate.fleet import Deployment, contents, plain_records, reasons
+from migrate.fleet import Deployment, contents, keys_only, plain_records, reasons
 from support import write_log
 
 P = list(range(32))
@@ -15,12 +15,6 @@ P = list(range(32))
 
 def image(identifier, offset=9, length=4):
     return {"identifier": identifier, "offset": offset, "length": length}
-
-
-@pytest.fixture
-def deploy(tmp_path):
-    (tmp_path / "store").mkdir()
-    return lambda records, **settings: Deployment(tmp_path / "store", tmp_path, records, **settings)
 
 
 def test_kv_computed_on_top_of_a_wrong_hit_is_not_promoted(deploy):
@@ -95,6 +89,56 @@ def test_tags_that_meet_in_one_file_name_are_ambiguous(deploy, one, other, local
     assert reasons(deploy(records, local_disk=local_disk).apply()) == {"ambiguous_writer": 4}
 
 
+@pytest.mark.parametrize("is_keys_only", [False, True])
+def test_tags_are_judged_as_s3_flattens_them(s3_server, tmp_path, is_keys_only):
+    def tagged(first, value):
+        return {"tokens": [first, *P[1:8]], "tags": {"t": value}}
+
+    records = [tagged(0, "a/b"), tagged(0, "a_b"), tagged(1, "a/b"), tagged(2, "a_b")]
+    records += [tagged(3, "a/b"), tagged(3, "a-b")]  # which only a directory would confuse
+    site = Deployment(s3_server.url, tmp_path, records)
+    if is_keys_only:
+        write_log(site.log, keys_only(site.engine, records))
+    # An unlogged "a_b" may have written what the log shows for "a/b" alone.
+    assert reasons(site.apply(False, site.clean())) == {"ambiguous_writer": 1, "not_vouched": 2}
+    assert reasons(site.apply()) == {"ambiguous_writer": 1}
+    assert [site.cached(each) for each in site.requests] == [[False]] * 2 + [[True]] * 4
+
+
+ODD_RECORDS = [
+    {"tokens": P},
+    {"tokens": P[:24], "lora": {"name": "a", "digest": "01", "start": 16}},
+    {"tokens": [50, *P[1:]], "cache_salt": "s"},
+    {"tokens": [51, *P[1:]], "tags": {"t": "x"}},
+    {"tokens": [52, *P[1:]], "mm": [image("a")]},
+    {"tokens": [53, *P[1:]], "mm": [image("uuid:1")]},
+    {"tokens": [54, *P[1:]], "prompt_embeds": True},
+    {"tokens": [55, *P[1:]], "extra": {"steering": 1}},
+    {"tokens": [56, *P[1:]], "tags": {"t": "a/b"}},
+    {"tokens": [56, *P[1:]], "tags": {"t": "a-SEP-b"}},
+    {"tokens": [57, *P[1:]]},
+    {"tokens": [57, *P[1:]], "lora": "b", "bypassed": True},
+]
+
+
+@pytest.mark.parametrize("is_clean", [False, True])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"legacy": {"schema": 0}}, {"legacy": {"path": "mp"}, "target": "lmcache-mp"}],
+    ids=str,
+)
+def test_a_keys_only_log_promotes_what_the_whole_one_does(deploy, settings, is_clean):
+    site = deploy(ODD_RECORDS, **settings)
+    engine = site.clean() if is_clean else site.engine
+    planned = site.migration(engine).plan(read_log(site.log), trust_log=not is_clean)
+    hidden = keys_only(engine, ODD_RECORDS)
+    report = site.apply_log(hidden, trust_log=not is_clean, engine=engine)
+    assert report.promoted == planned.promoted and report.promoted.entries > 2
+    assert reasons(report) == reasons(planned)
+    again = site.apply_log(ODD_RECORDS, trust_log=not is_clean, engine=engine)
+    assert (again.already_promoted, again.withdrawn) == (planned.promoted, 0)
+
+
 def test_entries_newer_than_the_log_are_skipped(deploy):
     site = deploy([{"tokens": P, "timestamp": time.time() - 60}])
     assert reasons(site.apply()) == {"newer_than_log": 4}
@@ -128,13 +172,6 @@ def test_a_promotion_that_a_later_log_contradicts_is_withdrawn(deploy):
     assert site.cached(Request(P)) + site.cached(Request(P[::-1])) == [False] * 4 + [True] * 4
     result = site.migration().verify()
     assert result.passed and result.equal == 4
-
-
-def test_trusting_a_log_for_entries_older_than_it_gets_a_warning(deploy):
-    site = deploy([{"tokens": P, "timestamp": time.time() + 86_400}])
-    assert "4 of the entries to promote were written before this log" in site.apply().notes[0]
-    write_log(site.log, [{"tokens": P, "timestamp": time.time() + 60}])
-    assert site.apply().notes == []
 
 
 def test_a_run_that_promotes_nothing_does_not_clear_the_way_for_prune(deploy):
@@ -181,7 +218,8 @@ def test_segments_are_promoted_unless_they_follow_a_doubtful_one(deploy):
     ],
     ids=str,
 )
-def test_every_rank_and_layer_is_promoted_on_every_store(store_url, tmp_path, settings):
+def test_every_rank_and_layer_is_promoted_on_every_store(any_store_url, tmp_path, settings):
+    store_url = any_store_url
     records = [*plain_records(2, 2), {"tokens": P[:20], "mm": [image("a")], "cache_salt": "s"}]
     records[-1]["tokens"][0] = 99
     site = Deployment(store_url, tmp_path, records, world_size=2, **settings)
