@@ -8,6 +8,7 @@ export LMCACHE_TRACK_USAGE = false
 export VLLM_NO_USAGE_STATS = 1
 export VLLM_HOST_IP = 127.0.0.1
 export GLOO_SOCKET_IFNAME = lo
+export AWS_EC2_METADATA_DISABLED = true
 
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard keyengine/csrc/*)
 PIP := .venv/bin/python -m pip install --quiet

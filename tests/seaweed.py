@@ -13,6 +13,8 @@ from pathlib import Path
 from support import ROOT, quiet_ports, skip_unless, wait_until
 
 ACCESS_KEY, SECRET_KEY, REGION = "dummy", "dummysecret", "us-east-1"
+# To make several at once, a new server first waits 15 seconds.
+_ONE_VOLUME = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
 _PORTS = ("master", "volume", "filer", "s3")
 
 
@@ -51,7 +53,7 @@ def _client_of(endpoint):
     from botocore.config import Config
 
     session = boto3.session.Session(ACCESS_KEY, SECRET_KEY, region_name=REGION)
-    config = Config(retries={"total_max_attempts": 1}, max_pool_connections=32)
+    config = Config(retries={"mode": "standard", "total_max_attempts": 5}, max_pool_connections=32)
     return session.client("s3", endpoint_url=endpoint, config=config)
 
 
@@ -90,7 +92,11 @@ class Seaweed:
     def start(self):
         with (self._folder / "log").open("a") as log:
             self._process = subprocess.Popen(
-                self._command, stdout=log, stderr=log, cwd=self._folder
+                self._command,
+                stdout=log,
+                stderr=log,
+                cwd=self._folder,
+                env=os.environ | _ONE_VOLUME,
             )
         try:
             wait_until(self._listens, "seaweedfs", 120)
@@ -106,7 +112,7 @@ class Seaweed:
     def use_bucket(self, name):
         self.client.create_bucket(Bucket=name)
         self.bucket = name
-        self.write("first", b"write")  # it waits for the server to make its volumes
+        self.write("first", b"write")  # alone, since writes fail while a volume is being made
         self.flush()
         self.url = f"s3://{name}?lease=2"  # so that a killed runner's lock ends soon
 

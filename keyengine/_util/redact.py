@@ -3,8 +3,10 @@
 import re
 
 # Up to the last "@", since a password that is not percent-encoded can hold any character.
-_USER_INFO = re.compile(r"(\b[A-Za-z][A-Za-z0-9+.-]{0,30}:/{1,2})(?!/)\S*@")
-_WITH_NO_SCHEME = re.compile(r"(?<![^\s'\"=])[\w.-]*:(?!/)\S+@(?=[\w.\[\]:-]+:[0-9]+)")
+_USER_INFO = re.compile(
+    r"(\b[A-Za-z][A-Za-z0-9+.-]{0,30}:/{1,2})(?!/)(?:[\w.-]*:(?![0-9]+\b|PORT).*|\S+)@"
+)
+_WITH_NO_SCHEME = re.compile(r"(?<![^\s'\"=(])[\w.-]*:(?!/)\S+@(?=[\w.\[\]:-]+:[0-9]+)")
 _PASSWORD_OPTION = re.compile(r"([?&]\w*password=)[^\s&]*?(?=['\"]?[.:,]?(?:\s|$)|&)")
 
 

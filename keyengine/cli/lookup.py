@@ -1,6 +1,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import Any
 
 import click
 
@@ -11,39 +11,38 @@ from keyengine.cli.output import percent
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError
 from keyengine.logs import LogEntry
+from keyengine.logs.sources import Logs
 from keyengine.request import Request
 
 _SERVER_SCHEMES = ("ipc://", "tcp://")
 
 
 @click.command()
-@options.log_argument
+@options.log_input
 @options.engine_options()
 @click.option(
     "--store",
     "store_url",
     required=True,
     metavar="URL",
-    help="A directory, redis://HOST:PORT, or a server's ipc://PATH or tcp://HOST:PORT.",
+    help="A directory, redis://HOST:PORT, s3://BUCKET, or a server's ipc:// or tcp:// endpoint.",
 )
 @click.option(
     "--timeout",
     type=click.FloatRange(0.001, 3600),
     default=10.0,
     show_default=True,
-    help="Seconds to wait for each reply of a server or Redis.",
+    help="Seconds to wait for each reply of a server, Redis or S3.",
 )
 @click.option("--key", metavar="FILE", help="This client's CURVE secret key.")
 @click.option("--server-key", metavar="FILE", help="The server's CURVE public key.")
 @click.option("--insecure", is_flag=True, help="Call a server beyond loopback without CURVE.")
-@options.ignore_option
 @options.json_option
 def lookup(
-    log: IO[bytes],
+    logs: Logs,
     engine: KeyEngine,
     store_url: str,
     timeout: float,
-    ignore_fields: tuple[str, ...],
     as_json: bool,
     **security: Any,
 ) -> None:
@@ -58,7 +57,7 @@ def lookup(
         if not as_json:
             print(f"{'tokens':>9} {'cached':>9} {'share':>7}  request")
         answer_each(
-            options.entries_of(log, ignore_fields, prints_rows=True),
+            options.read_once(logs, prints_rows=True),
             lambda request: {"hit_tokens": find(request).tokens},
             None if as_json else _print_row,
         )

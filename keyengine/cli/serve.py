@@ -56,14 +56,14 @@ def _metrics_address(_: object, __: object, text: str | None) -> tuple[str, int]
 @click.option(
     "--threads",
     type=click.IntRange(0, 256),
-    help=f"Threads that wait for the store.  [default: {REMOTE_STORE_THREADS} for Redis, else 0]",
+    help=f"Threads that wait for the store.  [default: {REMOTE_STORE_THREADS}; 0 for a directory]",
 )
 @click.option(
     "--store-timeout",
     type=click.FloatRange(0.001, 3600),
     default=1.0,
     show_default=True,
-    help="Seconds to wait for each Redis reply.",
+    help="Seconds to wait for each reply of Redis or S3.",
 )
 def serve(
     engine: KeyEngine,

@@ -1,7 +1,8 @@
 """Erases one tenant, one namespace, or a tenant in a namespace."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 from keyengine.errors import ConfigError
@@ -40,11 +41,18 @@ class Owners(NamedTuple):
             if self.own(known if entry.size else read_name(entry.name)):
                 yield entry
 
-    def record_in(self, store: Store) -> None:
-        """A namespace alone is not recorded: erasing it is the way to start a migration over."""
+    def delete_from(self, store: Store, also: Iterable[Entry] = ()) -> Tally:
+        """Needs the lock: a running migration would promote the entries again."""
+        # A namespace alone is not recorded, since erasing it is the way to start a migration over.
         for tenant in self.tenants:
             for namespace in self.namespaces or {None}:
                 record_erasure(store, tenant, namespace)
+        return delete_counting(store, chain(also, self.entries_in(store)), dry_run=False)
+
+    def delete_history_of(self, store: Store, also: Iterable[Entry] = ()) -> None:
+        if isinstance(store, KeepsHistory):
+            names = {entry.name for entry in also}
+            store.delete_history(lambda name: name in names or self.own(read_name(name)))
 
 
 @runtime_checkable
@@ -78,13 +86,10 @@ def erase(
     owners = Owners.of_one(tenant, namespace)
     if dry_run:
         return delete_counting(store, owners.entries_in(store), dry_run=True)
-    # Without the lock, a running migration would promote the entries again.
     with store.lock():
-        owners.record_in(store)
-        erased = delete_counting(store, owners.entries_in(store), dry_run=False)
-        if isinstance(store, KeepsHistory):
-            store.delete_history(lambda name: owners.own(read_name(name)))
-        return erased
+        erased = owners.delete_from(store)
+        owners.delete_history_of(store)
+    return erased
 
 
 def check_id(argument: str, value: object, digits: int) -> None:

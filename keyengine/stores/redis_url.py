@@ -67,7 +67,7 @@ def _options_of(query: str) -> dict[str, str]:
 
 def _refuse(problem: str) -> NoReturn:
     raise StoreError(
-        f"cannot read the store's URL: {problem}. Give redis://[USER:PASSWORD@]HOST:PORT[/NUMBER], "
+        f"cannot read the store's URL: {problem}. Give redis://HOST:PORT[/NUMBER], "
         "and in a password write / as %2F, ? as %3F and # as %23",
         reason="store_url",
     ) from None

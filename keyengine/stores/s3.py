@@ -11,10 +11,12 @@ from keyengine._util.batches import batched
 from keyengine.stores import s3_conditions
 from keyengine.stores.base import CopyOutcome, Room, Store, check_name
 from keyengine.stores.reader import Entry
+from keyengine.stores.s3_copy import Copier
 from keyengine.stores.s3_lease import Lease
 from keyengine.stores.s3_link import Backoff, S3Refusal
 from keyengine.stores.s3_names import FLAT, OWN_PREFIX, form_of, object_key, recognise_object
-from keyengine.stores.s3_reader import SOURCE_ETAG, Found, S3Reader
+from keyengine.stores.s3_objects import Found
+from keyengine.stores.s3_reader import S3Reader
 from keyengine.targets import StoredName
 
 _RECORD = ".record"
@@ -28,7 +30,7 @@ class S3Store(S3Reader, Store):
         super().__init__(url, timeout=timeout)
         self._reopen = partial(S3Store, url, timeout=timeout)
         self._lease: Lease | None = None
-        self._has_checked_copies = False
+        self._copier: Copier | None = None
 
     def put(self, name: str, payload: bytes) -> None:
         check_name(name)
@@ -122,52 +124,19 @@ class S3Store(S3Reader, Store):
         return form_of(name)
 
     def copy(self, moves: Sequence[tuple[Entry, str]]) -> list[CopyOutcome]:
+        if not moves:
+            return []
         with self._failing("write to"):
-            if moves and not self._has_checked_copies:
-                s3_conditions.check_conditional_copies(self._link)
-                self._has_checked_copies = True
-            return self._link.each(lambda move: self._copy(*move), moves)
+            copier = self._copier = self._copier or Copier(self._link, self._check_lease)
 
-    def _copy(self, source: Entry, name: str) -> CopyOutcome:
-        old = object_key(source.name, source.form)
-        new = object_key(name, form_of(name))
-        version = source.version
-        if version is None or not source.size:
-            return "gone"
-        if self._copy_object(old, new, version, CopySourceIfMatch=f'"{version}"', IfNoneMatch="*"):
-            return "copied"
-        # S3 does not say which condition failed.
-        target = self._head(new)
-        if target is not None and target.size:
-            return "exists"
-        found = self._head(old)
-        if found is None or found.version != version:
-            return "gone"
-        # The target is empty, which is no entry. Or the source is a copy, with an ETag of its own.
-        over = {"IfNoneMatch": "*"} if target is None else {"IfMatch": f'"{target.etag}"'}
-        if self._copy_object(old, new, version, CopySourceIfMatch=f'"{found.etag}"', **over):
-            return "copied"
-        target = self._head(new)
-        return "exists" if target is not None and target.size else "gone"
+            def copy_one(move: tuple[Entry, str]) -> CopyOutcome:
+                source, name = move
+                if source.version is None or not source.size:
+                    return "gone"
+                old = object_key(source.name, source.form)
+                return copier.copy(old, object_key(name, form_of(name)), source.version)
 
-    def _copy_object(self, old: str, new: str, version: str, **conditions: str) -> bool:
-        self._check_lease()
-        try:
-            self._link.call(
-                "copy_object",
-                Key=new,
-                CopySource={"Bucket": self._link.bucket, "Key": old},
-                MetadataDirective="REPLACE",
-                Metadata={SOURCE_ETAG: version},
-                **conditions,
-            )
-        except S3Refusal as refusal:
-            if refusal.is_failed_condition or refusal.is_missing_object:
-                return False
-            if refusal.code == "InvalidArgument" and self._head(old) is None:
-                return False  # how SeaweedFS says that the source is missing
-            raise
-        return True
+            return self._link.each(copy_one, moves)
 
     def record_names(self) -> list[str]:
         keys = [item["Key"] for item in chain.from_iterable(self._pages(OWN_PREFIX))]

@@ -1,5 +1,6 @@
 """Some servers that speak S3 ignore a condition that they do not know, and say nothing."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 from keyengine.errors import StoreError
@@ -30,6 +31,16 @@ def check_conditional_copies(link: S3Link) -> None:
         "copy_object",
         CopySource=source,
         CopySourceIfMatch=_OTHER_ETAG,
+    )
+
+
+def check_copies_by_time(link: S3Link) -> None:
+    _expect_refusal(
+        link,
+        "x-amz-copy-source-if-unmodified-since",
+        "copy_object",
+        CopySource={"Bucket": link.bucket, "Key": _SOURCE},
+        CopySourceIfUnmodifiedSince=datetime(2000, 1, 1, tzinfo=UTC),
     )
 
 

@@ -11,7 +11,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from email.utils import parsedate_to_datetime
 from typing import NamedTuple
 
 import msgspec
@@ -19,6 +18,7 @@ import msgspec
 from keyengine.errors import StoreError
 from keyengine.stores.s3_link import S3Link, S3Refusal
 from keyengine.stores.s3_names import OWN_PREFIX
+from keyengine.stores.s3_objects import age_of
 
 _KEY = f"{OWN_PREFIX}lock"
 _RENEWALS = 6  # in one lease's length
@@ -102,9 +102,7 @@ class Lease:
             claim = msgspec.json.decode(reply["Body"], type=_Claim)
         except msgspec.DecodeError:
             claim = _Claim("", self._claim.seconds)
-        date = reply["ResponseMetadata"]["HTTPHeaders"].get("date")
-        age = (parsedate_to_datetime(date) - reply["LastModified"]).total_seconds() if date else 0
-        return _Seen(claim, reply["ETag"], max(age - 1, 0))  # both times are cut to a second
+        return _Seen(claim, reply["ETag"], age_of(reply))
 
     def _write(self, over_etag: str | None) -> bool:
         started = _now()

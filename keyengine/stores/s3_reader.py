@@ -3,37 +3,17 @@
 import os
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple
 
 from keyengine.key import SCHEMA
 from keyengine.stores.reader import Entry, StoreReader
-from keyengine.stores.s3_link import S3Link, S3Refusal
+from keyengine.stores.s3_link import S3Link
 from keyengine.stores.s3_names import can_be_a_key, form_of, has_a_lookalike, object_key
+from keyengine.stores.s3_objects import Found, head
 from keyengine.stores.s3_url import parse_s3_url
 
-# A copy's ETag differs from its source's after a multipart upload, or under KMS. So a copy carries
-# its source's in this field of its metadata.
-SOURCE_ETAG = "keyengine-source-etag"
 _HEADS_FOR_A_PAGE = 32  # about what a full page of a listing costs us
-
-
-class Found(NamedTuple):
-    size: int
-    modified: float
-    etag: str
-    source_etag: str | None = None  # a listing does not give it
-
-    @classmethod
-    def of_listed(cls, item: dict[str, Any]) -> "Found":
-        return cls(item["Size"], item["LastModified"].timestamp(), item["ETag"].strip('"'))
-
-    @property
-    def version(self) -> str:
-        return self.source_etag or self.etag
-
-    def entry(self, name: str, form: str) -> Entry:
-        return Entry(name, form, self.size, self.modified, self.version)
 
 
 class S3Reader(StoreReader):
@@ -75,14 +55,14 @@ class S3Reader(StoreReader):
             for key in wanted
             if key not in found or (with_versions and found[key] and _may_be_a_copy(key))
         ]
-        found.update(zip(unsure, self._link.each(self._head, unsure), strict=True))
+        found.update(zip(unsure, self._link.each(partial(head, self._link), unsure), strict=True))
         if wanted and not was_listed and not any(found.values()):
             self._link.call("head_bucket")  # a bucket that is gone is an outage, not a miss
         return {key: each for key, each in found.items() if each and each.size}
 
     def _by_listing(self, keys: list[str]) -> Iterator[tuple[str, Found | None]]:
         """Answers for the first of the sorted `keys`, for as long as a page answers enough."""
-        prefix = os.path.commonprefix(keys)
+        prefix = os.path.commonprefix(keys)  # noqa: RUF071 (these are no paths)
         # Servers that keep objects as files list a name with "/" out of order, or changed.
         if not self._lists_in_order or any("/" in key for key in keys):
             return
@@ -96,23 +76,6 @@ class S3Reader(StoreReader):
             if end - done < _HEADS_FOR_A_PAGE:
                 return
             done = end
-
-    def _head(self, key: str) -> Found | None:
-        try:
-            reply = self._link.call_if_there("head_object", key)
-        except S3Refusal as refusal:
-            if refusal.status == 414 or (refusal.status == 400 and len(key.encode()) > 255):
-                return None  # too long for this server, so nobody has written it
-            raise
-        if reply is None:
-            return None
-        metadata = {name.lower(): value for name, value in reply["Metadata"].items()}
-        return Found(
-            size=reply["ContentLength"],
-            modified=reply["LastModified"].timestamp(),
-            etag=reply["ETag"].strip('"'),
-            source_etag=metadata.get(SOURCE_ETAG),
-        )
 
     def read(self, entry: Entry) -> bytes | None:
         with self._failing("read"):

@@ -10,6 +10,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from keyengine._util.redact import without_credentials
 from keyengine.errors import ConfigError, quote
 
 IPC = "ipc://"
@@ -53,7 +54,8 @@ def check_endpoint(endpoint: str, *, has_curve: bool, insecure: bool) -> str:
         return endpoint
     match = _TCP.fullmatch(endpoint) if isinstance(endpoint, str) else None
     if match is None or (match[2] != "*" and int(match[2]) > 65_535):
-        raise ConfigError(f"the endpoint is {quote(endpoint)}; give ipc://PATH or tcp://HOST:PORT")
+        shown = without_credentials(endpoint) if isinstance(endpoint, str) else endpoint
+        raise ConfigError(f"the endpoint is {quote(shown)}; give ipc://PATH or tcp://HOST:PORT")
     host = "127.0.0.1" if match[1].lower() == "localhost" else match[1]
     if not (_is_loopback(host) or has_curve or insecure):
         raise ConfigError(

@@ -3,6 +3,7 @@
 import pytest
 
 from keyengine import Request
+from keyengine.stores import read_name
 from support import make_engine
 
 NAMES = {
@@ -27,3 +28,9 @@ def test_the_spelling_of_each_target(target):
     engine = make_engine(**settings, target=target)
     keys = engine.keys(Request(range(24), cache_salt="acme")).for_shard(group=10)
     assert engine.stored_names(keys)[1] == NAMES[target]
+
+
+@pytest.mark.parametrize("target", NAMES)
+def test_a_name_reads_back_with_its_group(target):
+    scope = read_name(NAMES[target]).scope
+    assert (scope.group, scope.worker_id, scope.world_size) == (10, 1, 2)

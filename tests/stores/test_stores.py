@@ -11,7 +11,8 @@ import pytest
 
 from keyengine import ConfigError, Request, StoreError, tenant_handle
 from keyengine.stores import Hit, erase, inventory, lookup, open_store, read_name
-from stores.kit import TARGETS, P, StockWriter, copy_a_batch, legacy_names, names_of
+from migrate.fleet import StockWriter
+from stores.kit import TARGETS, P, copy_a_batch, legacy_names, names_of
 from support import RedisServer, free_port, make_engine, wait_until
 
 
