@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from math import inf
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from keyengine._util.batches import batched
 from keyengine.engine import KeyEngine
-from keyengine.migration.coverage import Coverage
+from keyengine.migration.coverage import Coverage, Standing
 from keyengine.migration.deployment import Flatten, LegacyShare
 from keyengine.migration.evidence import Evidence, Page, Sighting
 from keyengine.migration.findings import Backing, Claim, Findings
@@ -21,6 +22,7 @@ from keyengine.targets import StoredName, read_name, target_of
 
 Batch = Sequence[tuple[Entry, StoredName]]
 _BY_THE_LOG = int(Backing.LOG)  # quicker to read than a member of the enum
+_UNTIMED = -inf
 _ITEMS_A_PAGE = 20_000
 _OTHER_DEPLOYMENT = Verdict(reason="other_deployment")
 
@@ -32,6 +34,19 @@ class _Earlier(NamedTuple):
     entry: bytes
     claim: Claim | None
     has_other_name: bool
+
+
+def _doubt(standing: Standing, written: float | None, claim: Claim | None) -> str | None:
+    """Why the log may not show who wrote an entry at that time."""
+    if standing.gap or claim is None or written is None:
+        return standing.gap or standing.outside
+    if claim.earliest == _UNTIMED:
+        return None
+    return standing.outside or ("older_than_log" if written < claim.earliest else None)
+
+
+def _key_of(sighting: Sighting) -> bytes:
+    return sighting.entry + repr(sighting.written).encode()
 
 
 class Case:
@@ -56,6 +71,7 @@ class Case:
         self._may_be_anyone_s = False  # the log has unknown writers, and the store no times
         self.any_judged = self.any_matched = False
         self.undated = 0  # promoted on the log's word, with no proof that they fall in its time
+        self.undated_contested = 0  # those of them that a bypassed request addresses
         self.unshown_earlier = 0  # earlier promotions whose writer the logs do not show
 
     def recall(self, evidence: Evidence, journal: Journal) -> None:
@@ -99,8 +115,10 @@ class Case:
             # An entry that is evicted by now may still be what a later chunk was computed on.
             for sightings in self._recalled:
                 for sighting in sightings:
-                    self._remembered.set(sighting.entry + repr(sighting.written).encode())
-                    if reason := self.coverage.standing(sighting.written).doubt:
+                    self._remembered.set(_key_of(sighting))
+                    claim = self.findings.claim(sighting.entry)
+                    standing = self.coverage.standing(sighting.written)
+                    if reason := _doubt(standing, sighting.written, claim):
                         unshown.give(sighting.entry, reason)
             for sightings in batched(self._sight(batches), _ITEMS_A_PAGE):
                 self._news.append(Page(1, sightings=sightings))
@@ -114,14 +132,18 @@ class Case:
             for (entry, _), found in zip(batch, self.share.ids_of(batch), strict=True):
                 written = entry.modified
                 standing = self.coverage.standing(written)
-                if found is None or standing.doubt is None or standing.is_after:
+                if found is None or standing.is_after:
                     continue
                 if written is None:
-                    self._may_be_anyone_s |= standing.doubt == "unknown_writer"
+                    self._may_be_anyone_s |= standing.gap == "unknown_writer"
                     continue
-                self.findings.unshown.give(found, standing.doubt)
-                if not self._remembered.get(found + repr(written).encode()):
-                    yield Sighting(found, written)
+                claim = self.findings.claim(found)
+                if reason := _doubt(standing, written, claim):
+                    self.findings.unshown.give(found, reason)
+                if reason or claim is None:
+                    sighting = Sighting(found, written)
+                    if not self._remembered.get(_key_of(sighting)):
+                        yield sighting
 
     def news(self, *, trust_log: bool) -> Iterator[Page]:
         """What the store must remember of this run. The periods go last, after their witnesses."""
@@ -141,7 +163,7 @@ class Case:
         findings = self.findings
         claim = findings.claim(found)
         flaw = findings.flaws.why(found)
-        if claim is None:
+        if claim is None or not claim.hash:
             reason = flaw or findings.hints.why(found)
             self.any_matched |= reason is not None
             return Verdict(reason=reason or "not_in_log")
@@ -150,13 +172,16 @@ class Case:
             return Verdict(reason=flaw)
         if not claim.backing:
             return Verdict(reason="not_vouched")
-        standing = self.coverage.standing(entry.modified)
+        written = entry.modified
+        standing = self.coverage.standing(written)
         if standing.is_after:
             return Verdict(reason="newer_than_log")
         if claim.backing == _BY_THE_LOG:
-            if doubt := findings.unshown.why(found) or standing.doubt:
+            if doubt := findings.unshown.why(found) or _doubt(standing, written, claim):
                 return Verdict(reason=doubt)
-            self.undated += not standing.is_sure
+            if written is None or written < claim.sure_from:
+                self.undated += 1
+                self.undated_contested += findings.contested.get(found) is not None
         return Verdict(self._new_name(name, claim))
 
     def _new_name(self, old: StoredName, claim: Claim) -> str:
@@ -170,6 +195,7 @@ class Case:
         for (made, name), found in zip(known, self.share.ids_of(sources), strict=True):
             if found is not None:
                 claim = self.findings.claim(found)
+                claim = claim if claim and claim.hash else None
                 has_other_name = claim is not None and self._new_name(name, claim) != made.target
                 yield _Earlier(made, found, claim, has_other_name)
 

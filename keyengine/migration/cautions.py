@@ -32,7 +32,19 @@ def of_the_log(reading: Reading, *, trust_log: bool) -> Iterator[str]:
         )
 
 
-def of_the_case(case: Case, report: Report) -> Iterator[str]:
+def of_the_case(case: Case, report: Report, *, is_clean: bool) -> Iterator[str]:
+    if is_clean and case.testimony.recalls_bypassed:
+        yield (
+            "WARNING: an earlier log showed requests whose identity a legacy key loses. If stock "
+            "nodes served such requests too, legacy.clean_for is untrue, and any entry that it "
+            "vouches for may be a wrong hit."
+        )
+    if case.undated_contested:
+        yield (
+            f"WARNING: requests that bypassed the cache address {case.undated_contested:,} entries "
+            "that only --trust-log vouches for, and whose age is unknown. If a stock node served "
+            "such a request outside the log, they are wrong hits."
+        )
     if left := report.skipped.get("bypassed_writer"):
         yield (
             f"WARNING: requests that bypassed the cache address {left.entries:,} of its entries. A "
@@ -40,10 +52,10 @@ def of_the_case(case: Case, report: Report) -> Iterator[str]:
         )
     if case.is_older_than_log:
         yield (
-            "WARNING: the store was in use before this log begins. An entry that is known to be "
-            "older is not promoted on the log's word, nor is any chunk after it. One that was "
-            "evicted cannot be seen, and a later chunk may have been computed on top of it. Give "
-            "the older logs too, or vouch with legacy.clean_for."
+            "WARNING: some entries were written before this log shows a request for them, so "
+            "it lacks older traffic, a file or a node. They are not promoted on the log's word, "
+            "nor is any chunk after them. One that was evicted cannot be seen, and a later chunk "
+            "may have been computed on top of it. Give all logs, or vouch with legacy.clean_for."
         )
     if case.unshown_earlier:
         yield (

@@ -1,7 +1,7 @@
 """The times for which a log can show an entry's writer."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from math import inf, isfinite, nextafter
 
@@ -14,8 +14,6 @@ from keyengine.migration.evidence import Page, Period
 CLOCK_SECONDS = 5
 # A record that does not say when its request arrived may be this far from the request's writes.
 REQUEST_SECONDS = 120
-# How long the requests may run that were under way when a log was copied, or its node died.
-UNCLOSED_SECONDS = 3600
 # These are cured by giving more files, so no later run holds them against an entry.
 _OF_THE_FILES = ("earlier", "missing")
 
@@ -24,8 +22,15 @@ class Standing(Struct, frozen=True):
     """What a time of writing means for an entry."""
 
     is_after: bool  # the log's last request
-    doubt: str | None  # why the log may not show its writer
-    is_sure: bool  # that it is within the log's time, with no allowance
+    gap: str | None  # the log says that it lacks requests of that time
+    outside: str | None  # no file of the log spans it
+
+
+def earliest_write(started: float | None, ended: float | None) -> float:
+    """The first time at which a request can have written, by its record."""
+    if started is not None:
+        return started - CLOCK_SECONDS
+    return -inf if ended is None else ended - REQUEST_SECONDS
 
 
 class _Periods:
@@ -46,14 +51,23 @@ class _Periods:
     def __bool__(self) -> bool:
         return bool(self._starts)
 
+    def cut_from(self, whole: Period) -> Iterator[Period]:
+        rest = whole.start
+        for start, end in zip(self._starts, self._ends, strict=True):
+            if rest < min(start, whole.end):
+                yield Period(rest, min(start, whole.end))
+            rest = max(rest, end)
+        if rest < whole.end:
+            yield Period(rest, whole.end)
+
     def changes(self) -> list[float]:
         """The first time inside each period, and the first after it."""
         return self._starts + [nextafter(end, inf) for end in self._ends]
 
 
-def _period_of(entry: LogEntry, margin: float) -> Period:
-    start = -inf if entry.started is None else entry.started - margin
-    end = inf if entry.timestamp is None else entry.timestamp + margin
+def _period_of(entry: LogEntry) -> Period:
+    start = -inf if entry.started is None else entry.started - CLOCK_SECONDS
+    end = inf if entry.timestamp is None else entry.timestamp + CLOCK_SECONDS
     return Period(start, end)
 
 
@@ -64,7 +78,6 @@ class Coverage:
         self.is_trusted = False  # whether this log, or an earlier one, was declared whole
         self._end = -inf
         self._by_file: dict[str | None, Period] = {}
-        self._sure_start = inf
         self._recalled = Page(1)
         self._dropped: list[Period] = []
         self._unconverted: list[Period] = []
@@ -73,24 +86,24 @@ class Coverage:
 
     def note_request(self, source: str | None, started: float | None, ended: float) -> None:
         margin = REQUEST_SECONDS if started is None else CLOCK_SECONDS
-        first = ended if started is None else started
         so_far = self._by_file.get(source, Period(inf, -inf))
-        start = min(so_far.start, first - margin)
+        start = min(so_far.start, earliest_write(started, ended))
         self._by_file[source] = Period(start, max(so_far.end, ended + margin))
-        self._sure_start = min(self._sure_start, first - CLOCK_SECONDS)
         self._end = max(self._end, ended)
 
     def note_gap(self, entry: LogEntry) -> None:
-        period = _period_of(entry, CLOCK_SECONDS)
+        period = _period_of(entry)
         if entry.gap == "unclosed":
-            self._unclosed.append(Period(period.start, period.start + UNCLOSED_SECONDS))
+            # It may have died long ago, so only the requests that it had under way are allowed for.
+            start = period.start + CLOCK_SECONDS
+            self._unclosed.append(Period(start, start + REQUEST_SECONDS))
         elif entry.gap in _OF_THE_FILES:
             self._missing.append(period)
         else:
             self._dropped.append(period)
 
     def note_unknown_writer(self, entry: LogEntry) -> None:
-        period = _period_of(entry, CLOCK_SECONDS)
+        period = _period_of(entry)
         if entry.started is None and entry.timestamp is not None:
             period = Period(entry.timestamp - REQUEST_SECONDS, entry.timestamp + REQUEST_SECONDS)
         self._unconverted.append(period)
@@ -104,7 +117,9 @@ class Coverage:
     def news(self, *, trust_log: bool) -> Page:
         """What the store does not remember yet."""
         known = self._recalled
-        covered = set(self._by_file.values()) if trust_log else set()
+        holes = _Periods(self._unconverted + self._missing + self._unclosed)
+        wholes = self._by_file.values() if trust_log else ()
+        covered = {part for whole in wholes for part in holes.cut_from(whole)}
         return Page(
             1,
             covered=sorted(covered - set(known.covered)),
@@ -141,30 +156,28 @@ class Coverage:
 
     @cached_property
     def _of_any_time(self) -> Standing:
-        doubt = "unknown_writer" if self._unknown else "log_gap" if self._missing else None
-        return Standing(is_after=False, doubt=doubt, is_sure=False)
+        gap = "unknown_writer" if self._unknown else "log_gap" if self._missing else None
+        return Standing(is_after=False, gap=gap, outside=None)
 
     @cached_property
     def _changes(self) -> list[float]:
         times = [*self._covered.changes(), *self._unknown.changes(), *self._absent.changes()]
-        times += [self._sure_start, nextafter(self._end, inf)]
+        times.append(nextafter(self._end, inf))
         return sorted(set(filter(isfinite, times)))
 
     @cached_property
     def _standings(self) -> list[Standing]:
         return [
-            Standing(time > self._end > -inf, self._doubt(time), self._is_sure(time))
+            Standing(time > self._end > -inf, self._gap(time), self._outside(time))
             for time in [-inf, *self._changes]
         ]
 
-    def _is_sure(self, written: float) -> bool:
-        return written >= self._sure_start or bool(self._recalled.covered)
-
-    def _doubt(self, written: float) -> str | None:
+    def _gap(self, written: float) -> str | None:
         if written in self._unknown:
             return "unknown_writer"
-        if written < self._start:
-            return "older_than_log"
-        if written in self._absent or (self._covered and written not in self._covered):
-            return "log_gap"
-        return None
+        return "log_gap" if written in self._absent else None
+
+    def _outside(self, written: float) -> str | None:
+        if not self._covered or written in self._covered:
+            return None
+        return "older_than_log" if written < self._start else "log_gap"

@@ -39,7 +39,7 @@ class Period(NamedTuple):
 
 
 class Sighting(NamedTuple):
-    """An entry that was written at a time which the log did not cover."""
+    """An entry that was in the store, and whose writer the log did not show."""
 
     entry: bytes
     written: float

@@ -12,7 +12,7 @@ from math import inf
 from msgspec import Struct
 
 from keyengine._util.seen import SeenKeys
-from keyengine.migration.coverage import CLOCK_SECONDS
+from keyengine.migration.coverage import CLOCK_SECONDS, earliest_write
 from keyengine.migration.evidence import MARK_BYTES, Witness
 
 Witnesses = Callable[[], Iterable[Witness]]  # each call is a new pass
@@ -20,9 +20,11 @@ Witnesses = Callable[[], Iterable[Witness]]  # each call is a new pass
 _MOST_IN_MEMORY = 1_250_000
 _TIME = struct.Struct("<d")
 _NO_TENANT = bytes(12)
-# A claim is its backing, its mark, its tenant and its hash.
-_MARK = slice(1, 1 + MARK_BYTES)
-_TENANT = slice(_MARK.stop, _MARK.stop + len(_NO_TENANT))
+# A claim is packed as its mark, then this, then its tenant and its hash.
+_TERMS = struct.Struct("<Bdd")  # backing, earliest, sure_from
+_MARK = slice(MARK_BYTES)
+_TENANT = slice(MARK_BYTES + _TERMS.size, MARK_BYTES + _TERMS.size + len(_NO_TENANT))
+_NAME = slice(_TENANT.start, None)
 _HASH = slice(_TENANT.stop, None)
 
 
@@ -35,9 +37,13 @@ class Backing(IntEnum):
 
 
 class Claim(Struct, gc=False):
+    """What the requests that address an entry agree on."""
+
     backing: int
+    earliest: float  # none of them wrote before; -inf if one has no time
+    sure_from: float  # the same with no allowance for long requests; inf if none has a time
     tenant: str | None
-    hash: bytes  # as `Target.hashes` gives it
+    hash: bytes  # as `Target.hashes` gives it; empty unless the present log names the entry
 
 
 class Notes:
@@ -95,6 +101,8 @@ class Findings:
         self.flaws = Reasons(self._table, self._new_prefix())
         # The log lacks their writer, or that of a chunk before them.
         self.unshown = Reasons(self._table, self._new_prefix())
+        # A bypassed request addresses them, but by the log's word no stock node served its like.
+        self.contested = self.notes()
         # For entries of which nothing else is known.
         self.hints = Reasons(self._table, self._new_prefix())
 
@@ -116,30 +124,36 @@ class Findings:
         """Count `witness` as a possible writer. Only with `hashes` can it give new names."""
         find = self._table.find
         add = self._table.add
-        head = bytes([backing])
+        began = witness.ended if witness.started is None else witness.started
+        earliest = earliest_write(witness.started, witness.ended)
+        sure_from = inf if began is None else began - CLOCK_SECONDS
+        terms = _TERMS.pack(backing, earliest, sure_from)
         owner = _NO_TENANT if tenant is None else bytes.fromhex(tenant)
         marks = witness.marks
         names = iter(hashes)
         for at, entry in zip(range(0, len(marks), MARK_BYTES), witness.entries, strict=False):
             mark = marks[at : at + MARK_BYTES]
-            earlier = find(entry)
             name = next(names, b"")
-            if earlier is not None and earlier[_MARK] != mark:
+            earlier = find(entry)
+            if earlier is None:
+                add(entry, b"".join((mark, terms, owner, name)))
+            elif earlier[_MARK] != mark:
                 self.flaws.give(entry, "ambiguous_writer")
-            elif earlier is None or earlier[0] < backing:
-                add(entry, b"".join((head, mark, owner, name)))
+            elif (joined := _joined(earlier, backing, earliest, sure_from)) != earlier:
+                add(entry, joined)
         for entry in witness.entries[len(marks) // MARK_BYTES :]:
             self.flaws.give(entry, witness.doubt)
         for entry, reason in witness.suspects:
             self.flaws.give(entry, reason)
 
     def claim(self, entry: bytes) -> Claim | None:
-        """None unless a request of the present log gives it a name."""
         packed = self._table.find(entry)
-        if packed is None or not (name := packed[_HASH]):
+        if packed is None:
             return None
+        backing, earliest, sure_from = _TERMS.unpack_from(packed, MARK_BYTES)
         owner = packed[_TENANT]
-        return Claim(packed[0], None if owner == _NO_TENANT else owner.hex(), name)
+        tenant = None if owner == _NO_TENANT else owner.hex()
+        return Claim(backing, earliest, sure_from, tenant, packed[_HASH])
 
     def contest(self, bypassed: Witness, *, only_unshown: bool) -> None:
         """A stock node would have let this request write, and the log may not cover that node."""
@@ -149,6 +163,8 @@ class Findings:
                 continue
             if not only_unshown or self.unshown.get(entry):
                 self.flaws.give(entry, "bypassed_writer")
+            elif packed is not None:
+                self.contested.set(entry)
 
     def find_unexplained_hits(self, writers: Witnesses) -> None:
         """An entry that a request loaded before any logged one wrote it is older than the log."""
@@ -160,7 +176,7 @@ class Findings:
                     first_hits.set(entry, _TIME.pack(time))
         explained = self.notes()
         for witness in writers():
-            time = -inf if witness.started is None else witness.started - CLOCK_SECONDS
+            time = earliest_write(witness.started, witness.ended)
             for entry in witness.entries[witness.loaded :]:
                 if (hit := first_hits.get(entry)) and time <= _time(hit):
                     explained.set(entry)
@@ -171,6 +187,17 @@ class Findings:
 
     def close(self) -> None:
         self._table.__exit__()
+
+
+def _joined(packed: bytes, backing: int, earliest: float, sure_from: float) -> bytes:
+    """One more witness agrees. The first gave the name: those of the present log come first."""
+    its_backing, its_earliest, its_sure_from = _TERMS.unpack_from(packed, MARK_BYTES)
+    if backing <= its_backing and earliest >= its_earliest and sure_from >= its_sure_from:
+        return packed
+    terms = _TERMS.pack(
+        max(backing, its_backing), min(earliest, its_earliest), min(sure_from, its_sure_from)
+    )
+    return packed[_MARK] + terms + packed[_NAME]
 
 
 def _time(packed: bytes | None) -> float:

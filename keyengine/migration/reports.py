@@ -17,7 +17,7 @@ REASONS = {
     "no_schema_2_key": "a request that addresses it has no schema 2 key",
     "not_vouched": "not vouched for by legacy.clean_for or --trust-log",
     "newer_than_log": "written after the log ends",
-    "older_than_log": "it, or a chunk before it, was written before the log begins",
+    "older_than_log": "it, or a chunk before it, is older than every logged request for it",
     "log_gap": "it, or a chunk before it, may be of a time that no file of the log covers",
     "unknown_writer": "a request that the log lacks may have written it, or a chunk before it",
     "erased": "its tenant was erased",

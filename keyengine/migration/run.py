@@ -117,7 +117,9 @@ class Run:
             self._promote(script, promoter, pages, journal, self.check_lock)
         if case is not None:
             report.undated += case.undated
-            report.notes += cautions.of_the_case(case, report)
+            report.notes += cautions.of_the_case(
+                case, report, is_clean=self.engine.clean_for_matches
+            )
         report.notes += cautions.of_withdrawals(report)
         report.notes += judge.advice(self.store)
 

@@ -142,7 +142,7 @@ class Migration:
 
     def _check_records_exist(self) -> None:
         """Nothing removes a directory's records by itself, so there none means no migration."""
-        if isinstance(self._store, DirectoryStore) or has_history(self._store):
+        if type(self._store) is DirectoryStore or has_history(self._store):
             return
         if entries := self._entries_of_namespace():
             raise MigrationError(

@@ -59,6 +59,7 @@ class Testimony:
         self._is_indexed = False
         self.reread = findings.notes()  # the entries of the readings that were replaced
         self.has_hits = False
+        self.recalls_bypassed = False
 
     def add(self, witness: Witness) -> None:
         (self._bypassed if witness.bypassed else self._writers).append(witness)
@@ -89,6 +90,7 @@ class Testimony:
         self.has_hits |= witness.loaded > 0
         if witness.bypassed:
             self._recalled_bypassed.append(witness)
+            self.recalls_bypassed = True
         else:
             self._recalled_writers.append(witness)
             self._findings.hear(witness)

@@ -45,6 +45,31 @@ def test_an_entry_older_than_the_log_is_not_promoted_nor_is_what_follows_it(site
     assert site.apply_log([served(P[:8], -35), served(P, 0)]).promoted.entries == 2
 
 
+def test_an_entry_older_than_every_request_for_it_has_another_writer(site):
+    site.set_time(Request(Q), T + HOUR)  # by a node or in a file that the log lacks
+    assert reasons(site.apply()) == {"older_than_log": 3}
+
+
+def test_an_entry_that_no_request_addressed_is_remembered(site):
+    site.set_time(Request(Q), T + 2)
+    assert reasons(site.apply_log([served(P, 0)])) == {"not_in_log": 3}
+    site.evict(Request(Q), slice(1))
+    site.set_time(Request(Q), T + 61, slice(1, None))
+    assert reasons(site.apply_log([served(Q, 60)])) == {"older_than_log": 2, "not_in_log": 3}
+
+
+def test_an_untimed_log_counts_beside_a_node_s(site):
+    report = site.apply_log([{"tokens": P}, served(Q, 24 * HOUR)])
+    assert (report.promoted.entries, report.undated) == (6, 3)
+
+
+def test_the_time_of_an_unknown_writer_is_not_remembered_as_covered(site):
+    site.set_time(Request(P), T + HOUR)
+    unknown = {"unknown_writer": "cut short", "timestamp": T + HOUR}
+    site.apply_log([served(P, 0), unknown, served(Q, 24 * HOUR)])
+    assert reasons(site.apply_log([served(P, 25 * HOUR)]))["log_gap"] == 3
+
+
 def test_clean_for_still_vouches_for_it(site):
     site.set_time(Request(P), T - HOUR)
     assert site.apply(engine=site.clean()).promoted.entries == 6
@@ -75,6 +100,8 @@ def test_a_hit_on_what_no_logged_request_wrote_shows_an_older_entry(redis_server
 def test_a_store_without_times_gets_a_warning(redis_server, tmp_path):
     site = Deployment(redis_server.url, tmp_path, [served(P, 0)])
     assert "3 entries were written after" in run_cli(*site.arguments("plan")).stderr
+    report = site.apply_log([served(P, 0), served(P, 1, lora="A", bypassed=True)])
+    assert "bypassed the cache address 3 entries" in warnings(report)
 
 
 def test_a_missing_file_between_two_others_is_noticed(site, tmp_path):

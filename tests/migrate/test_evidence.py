@@ -146,7 +146,8 @@ def test_under_clean_for_a_bypassed_request_stands_for_stock_traffic(deploy, tru
     assert reasons(report) == {"bypassed_writer": 2, "ambiguous_ancestor": 1}
     assert "the log shows some" in warnings(report) and "bypassed" in warnings(report)
     assert site.cached(Request(P[::-1])) == [True] * 3
-    assert site.apply_log([{"tokens": P}], engine=site.clean()).promoted.entries == 0
+    later = site.apply_log([{"tokens": P}], engine=site.clean())
+    assert later.promoted.entries == 0 and "an earlier log showed" in warnings(later)
 
 
 @pytest.mark.parametrize("is_still_declared", [False, True])

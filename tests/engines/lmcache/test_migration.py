@@ -1,15 +1,18 @@
 # ruff: noqa: F401, F811 (fixtures are imported by name)
 """From entries that LMCache's own connectors wrote, through each phase, to schema 2."""
 
+import json
+import tomllib
+
 import pytest
 
 from engines.lmcache.fixtures import cold, folder, mp_server, path, start
 from engines.lmcache.rig import check, prompt, text
 from engines.vllm.builders import lora_request, write_adapter
-from keyengine import ConfigError, Request
+from keyengine import ConfigError, KeyEngine, Request
 from keyengine.logs import LogWriter
 from keyengine.stores import open_store
-from support import run_cli, wait_until
+from support import run_cli, wait_until, write_config
 
 
 def wait_for_legacy(engine, store_url, request):
@@ -90,17 +93,26 @@ def test_lmcache_serves_what_migrate_promoted(request, start, cold, folder, stor
     if store == "redis":
         url = where["lmcache.remote_url"] = request.getfixturevalue("redis_server").url
     log, config = tmp_path / "log", tmp_path / "keyengine.toml"
-    logged, unlogged = [prompt(70), prompt(10, ("a", 90))], prompt(70)
+    logged, unlogged, shared = [prompt(70), prompt(10, ("a", 90))], prompt(70), prompt(70)
+    lora = lora_request("a", write_adapter(tmp_path / "a", "a"))
     stock = start(where, stock=True)
-    for old in (unlogged, *logged):
+    for old in (unlogged, shared, *logged):
         hit(stock, cold, old)
     files = {"keyengine.request_log": str(log), "keyengine.write_config": str(config)}
     legacy = start(where | files, config={"phase": "legacy"})
     wait_for_legacy(legacy, url, logged[-1])
     assert [hit(legacy, cold, old) for old in logged] == [64, 96]
-    run_cli("migrate", "apply", "--config", config, "--store", url, "--log", log, "--trust-log")
+    assert [hit(legacy, cold, shared), hit(legacy, cold, shared, lora=lora)] == [64, 0]
+    legacy.connector.adapter.close()
+    apply = ["migrate", "apply", "--config", config, "--store", url, "--log", log, "--json"]
+    # The log began after the store filled, and its hits show that.
+    assert json.loads(run_cli(*apply, "--trust-log").stdout)["promoted"]["entries"] == 0
+    settings = tomllib.loads(config.read_text())
+    settings["legacy"]["clean_for"] = KeyEngine(config).namespace_id
+    write_config(config, settings)
+    assert "bypassed_writer" in json.loads(run_cli(*apply).stdout)["skipped"]
     native = start(where)
-    assert [hit(native, cold, old) for old in (*logged, unlogged)] == [64, 96, 0]
+    assert [hit(native, cold, old) for old in (*logged, unlogged, shared)] == [64, 96, 0, 0]
 
 
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 512}
