@@ -1,17 +1,13 @@
 import functools
 import gc
-import json
 import os
 import sys
-import tomllib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import IO
 
 import click
-import msgspec
 
-from keyengine._util.textfile import READ_ERRORS, open_text
 from keyengine.cli import options
 from keyengine.cli.output import (
     FAILED,
@@ -23,16 +19,15 @@ from keyengine.cli.output import (
 )
 from keyengine.cli.store import print_holdings
 from keyengine.engine import KeyEngine
-from keyengine.errors import ConfigError, RequestError, printable, quote
-from keyengine.key import SCHEMA
+from keyengine.errors import printable
 from keyengine.legacy.phases import PhasePolicy
 from keyengine.logs import LogEntry
 from keyengine.logs.sources import Logs
-from keyengine.migration import Migration, Report
+from keyengine.migration import Migration, Report, cautions
+from keyengine.migration.digests import read_digests
 from keyengine.migration.promote import ProgressCallback
 from keyengine.migration.reports import REASONS
-from keyengine.request.identity import LoRA
-from keyengine.stores.inventory import Holding, Tally, holdings
+from keyengine.stores.inventory import Tally, holdings
 
 # A directory takes one link at a time, and Redis one command, so more would only take memory.
 _MOST_PROCESSES = 4
@@ -117,7 +112,7 @@ def _rekeying(function: Callable[[], None]) -> click.Command:
         lora_digests: tuple[IO[bytes], ...],
     ) -> None:
         gc.set_threshold(100_000)  # millions of short-lived tuples, and no cycles among them
-        digests = _read_digests(lora_digests)
+        digests = read_digests(lora_digests)
         with _migration(engine, store_url) as (migration, show):
             entries: Iterable[LogEntry] = ()
             if logs is not None:
@@ -129,7 +124,8 @@ def _rekeying(function: Callable[[], None]) -> click.Command:
         (print_json if as_json else _print_report)(report)
         for problem in report.log_errors:
             warn(problem)
-        _warn_of_the_unchecked(report)
+        for caution in cautions.of_the_unchecked(report):
+            warn(caution)
         if report.unreadable_lines:
             warn(f"{report.unreadable_lines:,} record(s) cannot be read; apply refuses such a log")
         if report.unreadable_lines or report.lacking_bytes:
@@ -146,48 +142,6 @@ def plan() -> None:
 @_rekeying
 def apply() -> None:
     """Give each safe legacy entry its schema 2 name too. Run it again to resume."""
-
-
-def _read_digests(files: Iterable[IO[bytes]]) -> dict[str, str]:
-    digests: dict[str, str] = {}
-    for file in files:
-        for name, digest in _read_map(file):
-            if digests.setdefault(name, digest) != digest:
-                raise ConfigError(f"--lora-digests gives {quote(name)} two digests; give one")
-    return digests
-
-
-def _read_map(file: IO[bytes]) -> list[tuple[str, str]]:
-    try:
-        text = open_text(file).read()
-        is_json = text.lstrip()[:1] == "{"
-        # As pairs, since a decoder keeps only the last of two equal names.
-        parsed: Any = (
-            json.loads(text, object_pairs_hook=list) if is_json else [*tomllib.loads(text).items()]
-        )
-        pairs = msgspec.convert(parsed, list[tuple[str, str]])
-        for name, digest in pairs:
-            LoRA(name, digest)
-    except (*READ_ERRORS, msgspec.DecodeError, ValueError, RecursionError, RequestError) as error:
-        raise ConfigError(
-            f'--lora-digests must map names to digests, as in {{"sql": "ab12"}}: {error}'
-        ) from None
-    return pairs
-
-
-def _warn_of_the_unchecked(report: Report) -> None:
-    if report.undated:
-        warn(
-            f"warning: nothing shows that {report.undated:,} entries were written after the log "
-            "begins, since the store or the log lacks exact times. If another adapter, tenant or "
-            "weight version wrote one before, --trust-log makes it a wrong hit"
-        )
-    is_promoting = report.promoted.entries or report.already_promoted.entries
-    if is_promoting and not report.is_namespace_checked:
-        warn(
-            "warning: the log does not name the nodes' namespace, so this config's is unchecked. "
-            "If it is another, no promoted entry will hit. Add the log of an upgraded node"
-        )
 
 
 def _print_report(report: Report) -> None:
@@ -262,7 +216,8 @@ def prune(engine: KeyEngine, store_url: str, as_json: bool, yes: bool, dry_run: 
         migration = Migration(engine, store)
         tally = migration.prune(dry_run=True)
         warn(f"this deployment has {_count(tally)} under legacy keys; other names are left alone")
-        _warn_of_what_stays(engine, holdings(store), tally)
+        for caution in cautions.of_pruning(engine.namespace_id, holdings(store), tally):
+            warn(caution)
         if PhasePolicy.of(engine).is_migrating:
             warn(f"the config is in phase {engine.config.phase!r}, in which nodes still read them")
         if tally.entries and not dry_run:
@@ -272,17 +227,3 @@ def prune(engine: KeyEngine, store_url: str, as_json: bool, yes: bool, dry_run: 
         print_json({"deleted": not dry_run, "legacy": tally})
     elif not dry_run:
         print(f"Deleted {_count(tally)}.")
-
-
-def _warn_of_what_stays(engine: KeyEngine, held: list[Holding], legacy: Tally) -> None:
-    own = engine.namespace_id
-    current = sum(each.entries for each in held if each.namespace == own)
-    warn(f"its namespace has {current:,} entries under schema 2, and only those will hit")
-    if legacy.entries and not current:
-        warn("warning: nothing has moved to this namespace, so pruning loses the whole cache")
-    others = sorted({str(each.namespace) for each in held if each.schema == SCHEMA} - {own})
-    if others:
-        warn(
-            f"warning: the store also has entries of the namespace(s) {', '.join(others[:5])}. If "
-            f"these nodes wrote them, they will never ask for those of {own}"
-        )

@@ -1,12 +1,14 @@
-"""The warnings of `plan` and `apply`. Each names a way to a wrong hit or to a lost cache."""
+"""The warnings of the commands. Each names a way to a wrong hit or to a lost cache."""
 
 from collections.abc import Iterator
 
+from keyengine.key import SCHEMA
 from keyengine.logs.gaps import CAUSES
 from keyengine.migration.case import Case
 from keyengine.migration.reading import Reading
 from keyengine.migration.reports import Report
 from keyengine.stores.base import Room
+from keyengine.stores.inventory import Holding, Tally
 
 
 def of_the_log(reading: Reading, *, trust_log: bool) -> Iterator[str]:
@@ -93,4 +95,33 @@ def of_the_store(room: Room, *, is_unexplained: bool, takes_room: bool) -> Itera
         yield (
             "WARNING: the store does not say how much room it has. If the copies fill it, it "
             "may evict legacy entries to take them."
+        )
+
+
+def of_the_unchecked(report: Report) -> Iterator[str]:
+    if report.undated:
+        yield (
+            f"warning: nothing shows that {report.undated:,} entries were written after the log "
+            "begins, since the store or the log lacks exact times. If another adapter, tenant or "
+            "weight version wrote one before, --trust-log makes it a wrong hit"
+        )
+    is_promoting = report.promoted.entries or report.already_promoted.entries
+    if is_promoting and not report.is_namespace_checked:
+        yield (
+            "warning: the log does not name the nodes' namespace, so this config's is unchecked. "
+            "If it is another, no promoted entry will hit. Use the config that "
+            "keyengine.write_config wrote, or add the log of an upgraded node"
+        )
+
+
+def of_pruning(namespace: str, held: list[Holding], legacy: Tally) -> Iterator[str]:
+    current = sum(each.entries for each in held if each.namespace == namespace)
+    yield f"its namespace has {current:,} entries under schema 2, and only those will hit"
+    if legacy.entries and not current:
+        yield "warning: nothing has moved to this namespace, so pruning loses the whole cache"
+    others = sorted({str(each.namespace) for each in held if each.schema == SCHEMA} - {namespace})
+    if others:
+        yield (
+            f"warning: the store also has entries of the namespace(s) {', '.join(others[:5])}. If "
+            f"these nodes wrote them, they will never ask for those of {namespace}"
         )

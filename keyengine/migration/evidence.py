@@ -4,7 +4,8 @@ It holds digests and times, and no token or salt. It outlives rollback and prune
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple
+from hashlib import sha256
+from typing import Literal, NamedTuple, Self
 
 import msgspec
 from msgspec import Struct
@@ -28,6 +29,11 @@ class Witness(Struct, array_like=True, gc=False):
     loaded: int  # how many leading entries it found in the store
     started: float | None
     ended: float | None
+
+    @classmethod
+    def of_suspects(cls, suspects: list[tuple[bytes, str]]) -> Self:
+        name = sha256(b"".join([entry for entry, _ in suspects])).digest()[:16]
+        return cls(name, [], b"", "", suspects, False, 0, None, None)
 
     def mark(self, index: int) -> bytes:
         return self.marks[index * MARK_BYTES : (index + 1) * MARK_BYTES]

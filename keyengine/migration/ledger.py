@@ -1,42 +1,26 @@
 """Who addressed each legacy entry, by the log: the judge that a re-keying script fills."""
 
-import pickle
 from collections.abc import Iterator, Sequence
-from hashlib import sha256
 from itertools import repeat, takewhile
-from typing import NamedTuple
-
-from xxhash import xxh3_128_digest
 
 from keyengine.engine import KeyEngine
-from keyengine.errors import ConfigError, RequestError
-from keyengine.key import SCHEMA, Keys, end_of
+from keyengine.errors import ConfigError
+from keyengine.key import Keys, end_of
 from keyengine.legacy.keys import LegacyKeys
 from keyengine.legacy.layer_order import check_layer_order
 from keyengine.legacy.lmcache_hash import check_recomputable
 from keyengine.logs import LogEntry
-from keyengine.logs.keyed import hidden_suffix
 from keyengine.migration.case import Case
 from keyengine.migration.deployment import Flatten, entry_id
 from keyengine.migration.evidence import MARK_BYTES, Witness
 from keyengine.migration.findings import Backing
+from keyengine.migration.logged import hides_identity, is_carried, loaded, spellings, witness_id
 from keyengine.migration.profiles import ProfileFinder
 from keyengine.migration.script import Context, Verdict, reading_of
 from keyengine.request import Request
-from keyengine.request.tokens import TOKEN_BYTES
 from keyengine.stores import Entry, Store
 from keyengine.stores.directory_names import flattened_in_files
 from keyengine.targets import StoredName
-
-
-class _Spellings(NamedTuple):
-    """The hidden suffixes under which a store may have a request's entries."""
-
-    own: str
-    lookalikes: list[str]  # in some of its forms only, where they are another request's too
-
-
-_NO_SUFFIX = _Spellings("", [])
 
 
 def _flattened_anywhere(text: str) -> dict[str, str]:
@@ -103,24 +87,23 @@ class Ledger:
         """
         case = self._case
         logged = self._logged
-        suffix, lookalikes = self._spellings(old)
-        is_flattened = suffix != self._hidden(old)
-        if logged.bypassed and not is_flattened and self._is_carried():
+        suffix, lookalikes, is_flattened = spellings(logged, old, self._flatten)
+        if logged.bypassed and not is_flattened and is_carried(logged, self._engine):
             return
         old = _without_empty(old)
         spans = old.spans
         entries = _ids(old, suffix)
         if not entries:
             return
-        named = 0 if new is None or _hides_identity(logged) else _agreeing(spans, new.spans)
+        named = 0 if new is None or hides_identity(logged) else _agreeing(spans, new.spans)
         witness = Witness(
-            self._witness_id(entries, end_of(spans)),
+            witness_id(logged, entries, end_of(spans)),
             entries,
             _marks(new, named),
             doubt,
             [(each, "ambiguous_writer") for other in lookalikes for each in _ids(old, other)],
             logged.bypassed,
-            _loaded(logged, spans),
+            loaded(logged, spans),
             logged.started,
             logged.timestamp,
         )
@@ -141,16 +124,15 @@ class Ledger:
         is held `firmly`, another request's record overrules it.
         """
         case = self._case
-        recorded = set(_ids(beside, self._spellings(beside).own))
-        suspected = _ids(_without_empty(old), self._spellings(old).own)
+        recorded = set(_ids(beside, spellings(self._logged, beside, self._flatten).own))
+        suspected = _ids(_without_empty(old), spellings(self._logged, old, self._flatten).own)
         others = [each for each in suspected if each not in recorded]
         if not firmly:
             for entry in others:
                 case.findings.hints.give(entry, doubt)
         elif others:
             suspects = [(entry, doubt) for entry in others]
-            witness_id = sha256(b"".join(others)).digest()[:16]
-            witness = Witness(witness_id, [], b"", "", suspects, False, 0, None, None)
+            witness = Witness.of_suspects(suspects)
             case.testimony.add(witness)
             case.findings.hear(witness)
 
@@ -159,49 +141,7 @@ class Ledger:
             return Backing.LOG
         if is_flattened:  # its name is another request's too, so the key does not carry it
             return Backing.LOG if self._trust_log else Backing.NONE
-        return Backing.CLEAN_FOR if self._is_carried() else Backing.LOG
-
-    def _is_carried(self) -> bool:
-        """Whether a legacy key holds all of the present request's identity."""
-        logged = self._logged
-        if logged.has_embeds or _hides_identity(logged):
-            return False
-        if logged.keyed is not None:
-            return logged.keyed.lost is None
-        try:
-            return logged.known is None or self._engine.lost_by_legacy_key(logged.known) is None
-        except RequestError:
-            return False
-
-    def _hidden(self, old: LegacyKeys) -> str:
-        suffix = old.scope.suffix
-        return hidden_suffix(suffix) if self._logged.keyed is None else suffix
-
-    def _spellings(self, old: LegacyKeys) -> _Spellings:
-        if not old.scope.suffix:
-            return _NO_SUFFIX
-        own = self._hidden(old)
-        keyed = self._logged.keyed
-        if keyed is None or keyed.legacy is None:
-            spelled = list(map(hidden_suffix, self._flatten(old.scope.suffix).values()))
-        else:
-            slashes = self._flatten("/").values()
-            spelled = [keyed.legacy.flattened.get(slash, own) for slash in slashes]
-        if len(spelled) == 1:
-            return _Spellings(spelled[0], [])
-        return _Spellings(own, sorted(set(spelled) - {own}))
-
-    def _witness_id(self, entries: list[bytes], end: int) -> bytes:
-        logged = self._logged
-        facts = [logged.request_id, logged.timestamp, logged.bypassed, logged.has_embeds]
-        content = b""
-        if logged.keyed is not None:
-            content = b"".join(logged.keyed.digests)
-        elif (request := logged.known) is not None:
-            content = xxh3_128_digest(request.packed_tokens[: end * TOKEN_BYTES])
-            if request.identity_fields():
-                content += pickle.dumps(request.replace(tokens=()), protocol=5)
-        return sha256(b"".join([ascii(facts).encode(), content, *entries])).digest()[:16]
+        return Backing.CLEAN_FOR if is_carried(self._logged, self._engine) else Backing.LOG
 
     def judge(self, entries: Sequence[tuple[Entry, StoredName]]) -> list[Verdict]:
         if not self._case.is_settled:
@@ -247,17 +187,3 @@ def _marks(new: Keys | None, count: int) -> bytes:
     digests = new.digests
     size = len(digests) // len(new)
     return b"".join([digests[at : at + MARK_BYTES] for at in range(0, count * size, size)])
-
-
-def _loaded(logged: LogEntry, spans: list[tuple[int, int]]) -> int:
-    outcome = logged.outcome
-    if outcome is None or outcome.hit_schema in (None, SCHEMA):
-        return 0
-    # A whole prompt that hits is reported less its last token, which the engine computes again.
-    return sum(start < outcome.hit_tokens for start, _ in spans)
-
-
-def _hides_identity(logged: LogEntry) -> bool:
-    """Whether the request bypassed for something that its record does not hold."""
-    reason = logged.outcome.bypass_reason if logged.outcome and logged.bypassed else None
-    return not (reason is None or reason.startswith("legacy_") or reason == "whole_prompt")

@@ -121,7 +121,7 @@ class Promoter:
             if corrected_page is not None:
                 journal.rewrite(record, corrected_page)
             self._count(result)
-            self._progress("promoting", report.promoted.entries, self.chosen)
+            self._progress("promoting", report.promoted.entries, None)
 
     def _count(self, result: _Result) -> None:
         report = self._report

@@ -16,6 +16,7 @@ from keyengine.migration.ledger import case_of
 from keyengine.migration.promote import Move, ProgressCallback, Promoter
 from keyengine.migration.reading import Reading
 from keyengine.migration.reports import Report
+from keyengine.migration.room import bytes_needed, fits_anyway, shortage
 from keyengine.migration.script import Context, Judge, Script
 from keyengine.migration.spool import Spool
 from keyengine.migration.steps import Steps, has_history
@@ -24,7 +25,6 @@ from keyengine.migration.workers import Workers
 from keyengine.stores import Store
 
 _ENTRIES_WORTH_WORKERS = 5000
-_JOURNAL_BYTES_AN_ENTRY = 128
 
 
 @dataclass
@@ -159,7 +159,10 @@ class Run:
             self._report.withdrawn += len(doubtful)
             if doubtful and self.check_lock is not None:
                 self.check_lock()
-                review.withdraw(self.store, doubtful)
+                try:
+                    self.steps.advance(script, "started")  # so that verify fails if this does
+                finally:
+                    review.withdraw(self.store, doubtful)
                 journal.strike(doubtful)
         journal.check_whole()
 
@@ -173,27 +176,16 @@ class Run:
             is_unexplained=bool(totals.of_namespace) and not had_records,
             takes_room=bool(totals.copy_bytes and self._report.requests),
         )
-        most = totals.copy_bytes + totals.entries * _JOURNAL_BYTES_AN_ENTRY
-        if room.free_bytes is None or most <= room.free_bytes:
+        if room.free_bytes is None or fits_anyway(totals, room.free_bytes):
             return pages
         held: Spool[list[Move]] = self._cleanup.enter_context(closing(Spool()))
-        needed = 0
-        for page in pages:
-            held.append(page)
-            needed += sum([self.store.copy_cost(source) for source, _ in page])
-            needed += len(page) * _JOURNAL_BYTES_AN_ENTRY
+        needed = bytes_needed(self.store, pages, held)
         if needed > room.free_bytes:
-            self._lack_room(needed, room.free_bytes, room.eviction)
+            self._report.lacking_bytes += needed - room.free_bytes
+            self._lack_room(shortage(self.store, room, needed))
         return held
 
-    def _lack_room(self, needed: int, free: int, eviction: str | None) -> None:
-        effect = "evict entries to take them" if eviction else "refuse the nodes' writes too"
-        problem = (
-            f"the promoted entries need about {needed:,} bytes, and the store {self.store.url} has "
-            f"{free:,} free. It would {effect}. "
-            "Free that much disk, or raise Redis's maxmemory, or move by phase 'dual'"
-        )
-        self._report.lacking_bytes += needed - free
+    def _lack_room(self, problem: str) -> None:
         if self.check_lock is None:
             self._report.notes.append(f"WARNING: apply would refuse: {problem}.")
             return

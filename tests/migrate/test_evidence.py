@@ -133,6 +133,7 @@ def test_a_withdrawal_that_fails_is_reported_and_tried_again(deploy, monkeypatch
         patch.setattr(DirectoryStore, "delete", lambda store, entries: None)
         with pytest.raises(MigrationError, match="3 promoted entries may be wrong hits"):
             site.apply_log([GLOBEX])
+    assert not site.migration().verify().passed
     assert site.migration().apply().withdrawn == 3 and not promoted(site)
 
 
