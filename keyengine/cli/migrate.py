@@ -30,7 +30,7 @@ from keyengine.migration.reports import REASONS
 from keyengine.stores.inventory import Tally, holdings
 
 # A directory takes one link at a time, and Redis one command, so more would only take memory.
-_MOST_PROCESSES = 4
+_MOST_PROCESSES = 3
 
 
 @click.group()

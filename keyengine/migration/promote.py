@@ -19,6 +19,9 @@ from keyengine.targets import read_name
 
 ProgressCallback: TypeAlias = Callable[[str, int, int | None], None]  # stage, done, total if known
 Move: TypeAlias = tuple[Entry, str]
+# Each page of the journal waits for the disk, so a large store gets larger ones.
+_PAGES_OF_A_LARGE_STORE = 32
+_LARGEST_PAGE = 5000
 
 
 class Moves(list[Move]):
@@ -70,7 +73,8 @@ class Promoter:
     def choose(self, judge: Judge, survey: Survey) -> Iterator[list[Move]]:
         """The moves that are still to be made, in pages."""
         self._total = survey.totals.entries
-        pages = map(Moves, batched(chain.from_iterable(self._judge(judge, survey)), PAGE_SIZE))
+        size = min(max(self._total // _PAGES_OF_A_LARGE_STORE, PAGE_SIZE), _LARGEST_PAGE)
+        pages = map(Moves, batched(chain.from_iterable(self._judge(judge, survey)), size))
         for page in pages:
             # If the scan saw no other names, no new name is taken yet.
             if survey.totals.others or any(source.version is None for source, _ in page):
