@@ -13,8 +13,6 @@ from pathlib import Path
 from support import ROOT, quiet_ports, skip_unless, wait_until
 
 ACCESS_KEY, SECRET_KEY, REGION = "dummy", "dummysecret", "us-east-1"
-# To make several at once, a new server first waits 15 seconds.
-_ONE_VOLUME = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
 _PORTS = ("master", "volume", "filer", "s3")
 
 
@@ -92,11 +90,7 @@ class Seaweed:
     def start(self):
         with (self._folder / "log").open("a") as log:
             self._process = subprocess.Popen(
-                self._command,
-                stdout=log,
-                stderr=log,
-                cwd=self._folder,
-                env=os.environ | _ONE_VOLUME,
+                self._command, stdout=log, stderr=log, cwd=self._folder
             )
         try:
             wait_until(self._listens, "seaweedfs", 120)
@@ -112,7 +106,9 @@ class Seaweed:
     def use_bucket(self, name):
         self.client.create_bucket(Bucket=name)
         self.bucket = name
-        self.write("first", b"write")  # alone, since writes fail while a volume is being made
+        # For about 15 seconds, a new server may hold up any write but its first.
+        for number in range(8):
+            self.write(f"warm-up-{number}", b"kv")
         self.flush()
         self.url = f"s3://{name}?lease=2"  # so that a killed runner's lock ends soon
 

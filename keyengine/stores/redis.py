@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import redis
 
@@ -21,6 +22,12 @@ from keyengine.targets import StoredName
 _MOST_BYTES_AT_ONCE = 32 << 20  # bounds our memory, and how long a copy holds up other clients
 _BYTES_OF_A_KEY = 256  # a schema 2 name, its place in the hash table, and its line in the journal
 _GLOB_CHARACTER = re.compile(rb"[*?\[\]\\]")
+_KEYS_AT_ONCE = 2 * BATCH  # an entry is usually a pair
+# One string is far quicker for redis-py to read than a list of thousands.
+_SCAN_SCRIPT = r"""
+local reply = redis.call('SCAN', ARGV[1], 'MATCH', ARGV[2], 'COUNT', ARGV[3])
+return {reply[1], #reply[2], table.concat(reply[2], '\0')}
+"""
 
 
 class RedisStore(RedisReader, Store):
@@ -44,9 +51,18 @@ class RedisStore(RedisReader, Store):
             for node in self._link.primaries():
                 cursor = None
                 while cursor != 0:
-                    cursor, keys = node.scan(cursor or 0, pattern, 2 * BATCH)
+                    cursor, keys = self._scan_once(node, cursor or 0, pattern)
                     if keys:
                         yield keys
+
+    def _scan_once(self, node: Any, cursor: int, pattern: bytes) -> tuple[int, list[bytes]]:
+        if not self._link.is_cluster:
+            following, count, joined = node.eval(_SCAN_SCRIPT, 0, cursor, pattern, _KEYS_AT_ONCE)
+            keys = joined.split(b"\0") if count else []
+            if len(keys) == count:  # or else a key holds the separator
+                return int(following), keys
+        following, keys = node.scan(cursor, pattern, _KEYS_AT_ONCE)
+        return following, keys
 
     def describe(self, batch: list[bytes]) -> list[tuple[Entry, StoredName | None]]:
         start = len(self._key_prefix)

@@ -7,6 +7,7 @@ RECORDS = "keyengine:records"
 _PAIR = "pair"
 _HEADER = "metadata"
 _BODY = "kv_bytes"
+_USUAL_HEADERS = (f"@bfloat16{_HEADER}", f"@half{_HEADER}")
 _RAW_HEADER = _HEADER.encode()
 _RAW_BODY = _BODY.encode()
 
@@ -28,6 +29,8 @@ def without_part(key: str) -> str:
 
 def recognise_key(key: str) -> tuple[str, str, StoredName | None] | None:
     """The name and form of the entry that `key` stands for; None if another key stands for it."""
+    if key.endswith(_USUAL_HEADERS) and key.count("@") == 4 and not is_mp_name(key):
+        return None  # nearly half of all keys, so they are not parsed
     if key.endswith((_BODY, _HEADER)):
         name = key[: -len(_BODY)]  # the two endings have one length
         known = read_name(name)

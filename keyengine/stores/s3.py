@@ -80,9 +80,9 @@ class S3Store(S3Reader, Store):
     def delete_history(self, is_doomed: Callable[[str], bool]) -> None:
         """A bucket with versioning keeps what is deleted. This removes it for good."""
         with self._failing("delete old versions from"):
-            if not self._lists_in_order:
-                return  # a directory bucket has no versions
-            if "Status" not in self._link.call("get_bucket_versioning"):
+            if self._is_directory_bucket or "Status" not in self._link.call(
+                "get_bucket_versioning"
+            ):
                 return
             self._delete([each for each in self._versions() if is_doomed(each["Key"])])
 

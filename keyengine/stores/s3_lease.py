@@ -73,7 +73,7 @@ class Lease:
         if _now() < self._trusted_until:
             return
         with self._link.failing("keep the lock of"):
-            is_held = self._renew() if os.getpid() == self._process else self._is_parent_s()
+            is_held = self._renew() if os.getpid() == self._process else self._is_held_by_parent()
         if not is_held:
             raise StoreError(
                 f"the lease on the store {self._link.url} ran out, and another process took it; "
@@ -134,11 +134,12 @@ class Lease:
                 if not self._renew():
                     return
 
-    def _is_parent_s(self) -> bool:
+    def _is_held_by_parent(self) -> bool:
         """A forked worker does not renew. It goes on while the lease is its parent's, and young."""
         started = _now()
         seen = self._read()
-        if seen is None or seen.claim.holder != self._claim.holder:
+        claim = self._claim
+        if seen is None or seen.claim.holder != claim.holder or seen.age >= claim.seconds:
             return False
-        self._trusted_until = started + self._claim.seconds / _RENEWALS
-        return seen.age < self._claim.seconds
+        self._trusted_until = started + claim.seconds / _RENEWALS
+        return True

@@ -24,8 +24,8 @@ class S3Reader(StoreReader):
         self._link = S3Link(self._address.bucket, timeout)
         self._failing = self._link.failing
         self.url = self._link.url
-        # A directory bucket (S3 Express) lists in no order.
-        self._lists_in_order = not self._address.bucket.endswith(("--x-s3", "--xa-s3"))
+        # Such a bucket (S3 Express) lists in no order, and keeps no versions.
+        self._is_directory_bucket = self._address.bucket.endswith(("--x-s3", "--xa-s3"))
 
     def contains(self, names: Sequence[str]) -> list[bool]:
         keys = list(map(_sure_key, names))
@@ -64,7 +64,7 @@ class S3Reader(StoreReader):
         """Answers for the first of the sorted `keys`, for as long as a page answers enough."""
         prefix = os.path.commonprefix(keys)  # noqa: RUF071 (these are no paths)
         # Servers that keep objects as files list a name with "/" out of order, or changed.
-        if not self._lists_in_order or any("/" in key for key in keys):
+        if self._is_directory_bucket or any("/" in key for key in keys):
             return
         done = 0
         while len(keys) - done >= _HEADS_FOR_A_PAGE:

@@ -109,10 +109,14 @@ def test_many_names_are_listed_and_few_are_asked_for(s3_server, proxy):
     "fault", [error(503, "SlowDown"), error(409, "ConditionalRequestConflict")], ids=["503", "409"]
 )
 def test_a_passing_refusal_is_waited_out(s3_server, moves, proxy, fault):
-    store, numbers = open_store(s3_server.url), count()
-    proxy.answer = lambda request: (
-        fault if request.command == "PUT" and next(numbers) % 2 else request.forward()
-    )
+    store, tries = open_store(s3_server.url), Counter()
+
+    def refusing_every_other_try(request):
+        tries[request.command, request.path] += 1
+        is_refused = request.command == "PUT" and tries[request.command, request.path] % 2
+        return fault if is_refused else request.forward()
+
+    proxy.answer = refusing_every_other_try
     with store.lock():
         assert store.copy(moves) == ["copied"] * 10
     assert [store.get(name) for _, name in moves] == [old.name.encode() for old, _ in moves]

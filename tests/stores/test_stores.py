@@ -47,7 +47,7 @@ def test_put_get_scan_delete(store, target):
         ("inprocess", {"tags": {"é": "..x+ y?versionId=1"}}),
         ("inprocess", {"tags": {"é": "../x y"}}),
         ("mp", {"cache_salt": "租 %"}),
-        ("mp", {"cache_salt": "metadata"}),
+        ("mp", {"cache_salt": "halfmetadata"}),
     ],
 )
 def test_lmcache_s_own_layout_is_read(store, store_url, path, identity):
@@ -80,7 +80,7 @@ def test_half_a_redis_pair_is_no_hit(redis_server):
 def test_other_applications_redis_keys_are_listed_as_unrecognised(redis_server, redis_cluster):
     for server in (redis_server, redis_cluster):
         server.client.rpush(legacy_names()[0], "a list")
-        server.client.set(b"\xff\xfe", "binary")
+        server.client.set(b"\xff\0\xfe", "binary")
         assert [name for _, name in open_store(server.url).scan()] == [None, None]
 
 
