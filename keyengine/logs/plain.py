@@ -20,7 +20,7 @@ _TOKENS = re.compile(r'"tokens": ?\[')
 _Seconds = Annotated[float, Meta(ge=0, le=1e11)]
 
 
-class _Plain(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
+class _Plain(Struct, forbid_unknown_fields=True, gc=False):
     tokens: tuple[()]  # they are cut out of the text first
     request_id: str | int | None = None
     timestamp: _Seconds | None = None
@@ -39,6 +39,7 @@ class _Plain(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
 
 
 _decode = msgspec.json.Decoder(_Plain).decode
+_decode_any = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode
 
 
@@ -57,6 +58,7 @@ def plain_entry(
         if packed is None:
             return None
         record = _decode(rest)
+        colons = _encode(_decode_any(rest)).count(b":")
         request = Request.from_packed(
             packed, mm=record.mm, lora=record.lora, cache_salt=record.cache_salt, tags=record.tags
         )
@@ -64,7 +66,7 @@ def plain_entry(
         return None
     # A name that stands twice leaves the text with more colons than the record. An escape could
     # hide one.
-    if rest.count(":") != _encode(record).count(b":") or "\\" in rest:
+    if rest.count(":") != colons or "\\" in rest:
         return None
     if record.writer is not None:
         continuity.note(record.writer, record.timestamp, line, source)

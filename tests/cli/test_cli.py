@@ -49,7 +49,7 @@ def test_flags_override_the_config(tmp_path):
         (["keys", *FLAGS, "--schema", 3], "--schema"),
         (["keys", *FLAGS, "--schema", 1], "cannot be recomputed"),
         (["lookup", *FLAGS, "--store", "/nowhere"], "cannot open the store"),
-        (["migrate", "plan", *FLAGS, "--store", "s3://x"], "scheme s3"),
+        (["migrate", "plan", *FLAGS, "--store", "gs://x"], "scheme gs"),
         (["store"], "--store"),
         (["kyes"], "No such command"),
     ],

@@ -1,7 +1,10 @@
 """Every kernel that this CPU has, against hashlib. The sanitizer run uses this file too."""
 
 import hashlib
+import itertools
+import json
 import random
+import struct
 import subprocess
 import sys
 import threading
@@ -137,3 +140,14 @@ def test_every_path_gives_the_committed_keys(name, monkeypatch):
 def test_version_names_the_active_path():
     assert f"({kernel.ACTIVE}: " in run_cli("--version").stdout
     assert "pure Python" in run_cli("--version", env={"KEYENGINE_KERNEL": "python"}).stdout
+
+
+def test_pack_json_agrees_with_json(native):
+    pieces = ["", "0", "7", "01", "4294967295", "4294967296", "9" * 25, "-1", "1.0", *", ]é"]
+    texts = [f"[{''.join(parts)}]" for parts in itertools.product(pieces, repeat=4)]
+    for text in [*texts, "", "[", "]", "1", "[1", json.dumps(list(range(0, 2**32, 2**20 + 1)))]:
+        try:
+            expected = struct.pack(f"<{len(json.loads(text))}I", *json.loads(text))
+        except (ValueError, TypeError, struct.error):
+            expected = None
+        assert native.pack_json(text.encode()) == expected, text

@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from docs.test_manual import run_shell
 from keyengine import LoRA, Request
 from keyengine.convert import render
 from logs.kit import IMAGE, convert, lines, numbers_in, read
@@ -233,3 +234,8 @@ def test_an_interrupted_run_does_not_pass_for_a_whole_one(server, stop):
         process.send_signal(stop)
         assert "stopped before the end" in read(process.stdout.read())[-1].unknown_writer
     assert process.returncode == 1
+
+
+def test_the_manual_s_example_runs(tmp_path):
+    [entry] = read(run_shell("docs/converting.md", tmp_path))
+    assert entry.request == Request([1, 2, 3], cache_salt="acme")

@@ -13,12 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keyengine import LogError
-from keyengine.kernel import native
 from keyengine.logs import Outcome, records
 from keyengine.logs.reader import count_records
-from keyengine.request.tokens import pack
 from logs.kit import ENGINE, lines, numbers_in, read, served
-from support import shared_chunks, skip_unless
+from support import shared_chunks
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -159,6 +157,7 @@ FIELDS = st.sampled_from(
         *('"mm":[{"identifier":"c:d","offset":0,"length":1}]', '"mm":[{"identifier":"c"}]'),
         *('"timestamp":5', '"timestamp":1.8e12', '"bypassed":true', '"bypassed":false'),
         *('"request_id":"\\"tokens\\":[4]"', '"request_id":7', '"request_id":true', '"x":1'),
+        *('"lora":null', '"lora":{"name":"a","digest":null}', '"bypassed":null', '"mm":null'),
         *('"outcome":{"hit_tokens":8}', '"namespace":"n"', '"prompt_embeds":true'),
     ]
 )
@@ -174,35 +173,3 @@ def test_the_quick_reader_agrees_with_the_careful_one(order, fields):
             patch.setattr(records, "plain_entry", lambda *_: None)
             [careful] = read(text)
         assert quick == careful if careful.error is None else repr(quick) == repr(careful)
-
-
-PIECES = [
-    "0",
-    "7",
-    "01",
-    "4294967295",
-    "4294967296",
-    "9" * 25,
-    "-1",
-    "1.0",
-    ",",
-    ",",
-    " ",
-    "]",
-    "é",
-]
-
-
-@given(
-    st.lists(st.sampled_from(PIECES), max_size=6).map(lambda parts: f"[{''.join(parts)}]")
-    | st.lists(st.integers(0, 2**32)).map(json.dumps)
-    | st.text("[]1,", max_size=3)
-)
-def test_the_c_parser_agrees_with_json(text):
-    skip_unless(native, "the C extension is not built")
-    try:
-        tokens = json.loads(text)
-    except ValueError:
-        tokens = None
-    fits = type(tokens) is list and all(type(each) is int and 0 <= each < 2**32 for each in tokens)
-    assert native.pack_json(text.encode()) == (pack(tokens) if fits else None)

@@ -86,7 +86,7 @@ def test_a_gap_is_named_and_an_unknown_writer_is_refused(tmp_path):
         (["replay", "."], "holds no files"),
         (["replay", "--log", "absent"], "cannot read 'absent'"),
         (["replay", "redis://:hunter2@host:1"], "redis://***@host:1"),
-        (["replay", "--chunk-size", "8", "--chunk-size=16"], "--chunk-size is given 2 times"),
+        (["replay", "--config", "a", "--config=b"], "--config is given 2 times"),
         (["migrate", "status", "--store", "a", "--store", "b"], "--store is given 2 times"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -95,8 +95,11 @@ def test_a_wrong_call(tmp_path, arguments, message):
     assert message in run_cli(*arguments, cwd=tmp_path, status=2).stderr
 
 
-def test_a_flag_may_be_repeated_with_one_value():
-    run_cli("replay", "--chunk-size", "8", "--chunk-size", "8", stdin=lines({"tokens": [1]}))
+@pytest.mark.parametrize(("first", "warns"), [(1, False), (8, True)])
+def test_a_setting_may_be_overridden_but_not_in_silence(first, warns):
+    flags = ("--chunk-size", first, "--chunk-size", 1, "--json")
+    done = run_cli("replay", *flags, stdin=lines({"tokens": [1, 2]}))
+    assert (json.loads(done.stdout)["chunks"], "only the last" in done.stderr) == (2, warns)
 
 
 def test_a_command_does_not_feed_on_its_own_output(tmp_path):
