@@ -184,8 +184,8 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "directory": Kind("directory", on_directory, [100_000, 1_000_000], True),
-    "redis": Kind("Redis", on_redis, [100_000, 1_000_000], True),
+    "directory": Kind("directory", on_directory, [1_000_000], True),
+    "redis": Kind("Redis", on_redis, [1_000_000], True),
     "cluster": Kind("Redis Cluster", on_cluster, [48_000], False),
     "s3": Kind("S3 (SeaweedFS)", on_s3, [4_000], False),
 }

@@ -109,7 +109,8 @@ class Reading:
 
     def _check_writer(self, entry: LogEntry) -> None:
         engine = self._engine
-        pairs = {"namespace": (entry.namespace, engine.namespace_id)}
+        pairs: dict[str, tuple[object, object]] = {}
+        pairs["namespace"] = (entry.namespace, engine.namespace_id)
         if entry.target is not None:
             pairs["layout"] = (entry.layout, engine.scope.layout)
             pairs["target"] = (entry.target, engine.config.target)
