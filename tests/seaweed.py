@@ -63,7 +63,7 @@ class Seaweed:
     """
 
     def __init__(self, folder, for_lmcache=False):
-        skip_unless(weed(), "seaweedfs is not installed, so S3 is untested; see docs/stores.md")
+        skip_unless(weed(), "seaweedfs is not installed, so S3 is untested; see docs/s3.md")
         folder.mkdir(parents=True, exist_ok=True)
         keys = {"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}
         user = {"name": "test", "credentials": [keys], "actions": ["Admin"]}
