@@ -1,14 +1,10 @@
 """Temporary SQLite databases, for what would not fit in memory."""
 
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from keyengine._util.batches import batched
 from keyengine.errors import KeyEngineError
-
-_MOST_PARAMETERS = 900
 
 
 def scratch_database(cache_megabytes: int) -> sqlite3.Connection:
@@ -19,12 +15,6 @@ def scratch_database(cache_megabytes: int) -> sqlite3.Connection:
         f"PRAGMA cache_size = -{cache_megabytes * 1024};"
     )
     return database
-
-
-def select_in(database: sqlite3.Connection, query: str, keys: Sequence[bytes]) -> Iterator[Any]:
-    """The rows of "`query` IN (`keys`)"."""
-    for batch in batched(keys, _MOST_PARAMETERS):
-        yield from database.execute(f"{query} IN ({','.join('?' * len(batch))})", batch)
 
 
 @contextmanager
