@@ -267,7 +267,7 @@ def test_a_redis_restart(own_redis, tmp_path, comes_back):
             if comes_back:
                 own_redis.start()
 
-    with pytest.raises(StoreError, match="lock is lost" if comes_back else "cannot read the store"):
+    with pytest.raises(StoreError, match="lock is lost" if comes_back else "cannot lock the store"):
         site.apply(progress=restart)
     if not comes_back:
         own_redis.start()
