@@ -2,26 +2,26 @@
 
 import functools
 import os
-import stat
 import sys
-from collections.abc import Callable, Collection, Iterator
-from typing import IO, Any
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from keyengine.cli.output import progress_bar
 from keyengine.config import read_settings
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError, StoreError
-from keyengine.logs import LogEntry, read_log
+from keyengine.logs import LogEntry
+from keyengine.logs.files import STANDARD_INPUT
+from keyengine.logs.sources import Logs
 from keyengine.stores import Store, open_store
 
 Command = Callable[..., Any]
 
 # For commands that only compare keys with one another, where neither setting changes the answer.
 ANY_MODEL = {"model": "any", "kv_dtype": "bfloat16"}
-LOG_FILE = click.File("rb")
-log_argument = click.argument("log", type=LOG_FILE, default="-")
 config_option = click.option("--config", metavar="FILE", help="A TOML config.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 ignore_option = click.option(
@@ -32,7 +32,11 @@ ignore_option = click.option(
     help="Skip this unknown log field, which you know is no identity. Once for each field.",
 )
 store_option = click.option(
-    "--store", "store_url", required=True, metavar="URL", help="A directory, or redis://HOST:PORT."
+    "--store",
+    "store_url",
+    required=True,
+    metavar="URL",
+    help="A directory, redis://HOST:PORT or s3://BUCKET.",
 )
 yes_option = click.option("--yes", is_flag=True, help="Delete without asking.")
 
@@ -84,32 +88,76 @@ def store_at(url: str, *, timeout: float = 30.0) -> Store:
         raise ConfigError(str(error)) from error
 
 
-def entries_of(
-    log: IO[bytes], ignore_fields: Collection[str], *, prints_rows: bool = False
-) -> Iterator[LogEntry]:
-    """The log's entries, with a progress bar unless rows are scrolling by on the same terminal."""
-    if log.isatty():
+_logs_option = click.option(
+    "--log",
+    "log_names",
+    multiple=True,
+    metavar="PATH",
+    help="A request log, a folder of them, or - for standard input. May be repeated.",
+)
+block_size_option = click.option(
+    "--block-size",
+    type=click.IntRange(1, 2**31),
+    metavar="TOKENS",
+    help="What an id stands for in a trace.  [default: the power of two that fits]",
+)
+
+
+def log_option(command: Command) -> Command:
+    """Gives the command `logs`, from every --log. It is None if there is none."""
+
+    @_logs_option
+    @ignore_option
+    @functools.wraps(command)
+    def with_logs(log_names: tuple[str, ...], ignore_fields: tuple[str, ...], **rest: Any) -> Any:
+        return command(logs=open_logs(log_names, ignore_fields) if log_names else None, **rest)
+
+    return with_logs
+
+
+def log_input(command: Command) -> Command:
+    """Gives the command `logs`, from each LOG and every --log, or else from standard input."""
+
+    # Two arguments, since click 8.1 lets none that is repeated have a default.
+    @click.argument("log", default=STANDARD_INPUT)
+    @click.argument("more", nargs=-1, metavar="[LOG]...")
+    @_logs_option
+    @ignore_option
+    @block_size_option
+    @functools.wraps(command)
+    def with_logs(
+        log: str,
+        more: tuple[str, ...],
+        log_names: tuple[str, ...],
+        ignore_fields: tuple[str, ...],
+        block_size: int | None,
+        **rest: Any,
+    ) -> Any:
+        origin = click.get_current_context().get_parameter_source("log")
+        names = [log, *more, *log_names]
+        if log_names and origin is ParameterSource.DEFAULT:
+            names = list(log_names)
+        return command(logs=open_logs(names, ignore_fields, block_size), **rest)
+
+    return with_logs
+
+
+def open_logs(
+    names: Iterable[str], ignore_fields: Collection[str] = (), block_size: int | None = None
+) -> Logs:
+    """They are closed when the command ends."""
+    logs = Logs(names, ignore_fields=ignore_fields, block_size=block_size)
+    if any(file.path == STANDARD_INPUT for file in logs.files) and sys.stdin.isatty():
         raise click.UsageError("name a request log, or pipe one in")
-    with progress_bar(enabled=not (prints_rows and sys.stdout.isatty())) as show:
-        yield from with_progress(log, ignore_fields, show)
+    if os.path.isfile("/dev/stdout") and logs.holds("/dev/stdout"):
+        raise click.UsageError("the output goes to a file that is an input too; send it elsewhere")
+    return click.get_current_context().with_resource(logs)
 
 
-def with_progress(
-    log: IO[bytes], ignore_fields: Collection[str], show: Callable[[str, int, int | None], None]
-) -> Iterator[LogEntry]:
-    size = _file_size(log)
-    for count, entry in enumerate(read_log(log, ignore_fields=ignore_fields)):
-        if count % 64 == 0:
-            show("reading the log", log.tell() if size else count, size)
-        yield entry
-
-
-def _file_size(stream: IO[bytes]) -> int | None:
-    try:
-        info = os.fstat(stream.fileno())
-    except OSError:
-        return None
-    return info.st_size if stat.S_ISREG(info.st_mode) else None
+def read_once(logs: Logs, *, prints_rows: bool = False) -> Iterator[LogEntry]:
+    """One pass, with a progress bar unless rows are scrolling by on the same terminal."""
+    with progress_bar(enabled=not (prints_rows and sys.stdout.isatty())) as logs.progress:
+        yield from logs.once()
 
 
 def confirm(question: str, *, yes: bool) -> None:
