@@ -71,6 +71,8 @@ class DirectoryConnector(KVConnectorBase_V1):
         self._copies.loads += zip(names, block_ids[first:], strict=False)
         if names:
             self._copies.waiting.add(request.request_id)
+            _, keys = self._requests[request.request_id]
+            keys.count_hit(schema=2, tokens=num_external_tokens)
 
     def build_connector_meta(self, scheduler_output):
         cached = scheduler_output.scheduled_cached_reqs

@@ -197,6 +197,7 @@ class Planner:
         # Only now is it known how much of the load arrived.
         loaded = min(admission.loaded_tokens, scheduled.computed - admission.local_tokens)
         if loaded > 0 and admission.loaded_schema is not None:
+            keys.count_hit(admission.loaded_schema, loaded)
             self.tally.count_hit(admission.loaded_schema, loaded)
 
     def _has_refused_options(self, tracked: _Tracked) -> bool:

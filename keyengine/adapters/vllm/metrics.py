@@ -22,6 +22,7 @@ from keyengine.engine import KeyEngine
 _HITS = "hit_tokens"  # [schema, tokens]
 _BYPASSES = "bypasses"  # [reason, requests]
 _LOOKUPS = "lookup_seconds"
+_LOG_DROPS = "log_drops"  # requests
 _NAMES = "names"  # [phase, namespace, 1 if in use]
 
 _LOOKUP_BUCKETS = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0]
@@ -64,6 +65,7 @@ class Tally:
         self._adapter = adapter
         self._rows: dict[str, list[Any]] = {}
         self._reported_bypasses: dict[str, int] = {}
+        self._reported_drops = 0
         self._reported_engine: KeyEngine | None = None
 
     def count_hit(self, schema: int, tokens: int) -> None:
@@ -74,6 +76,7 @@ class Tally:
 
     def take(self) -> Stats | None:
         self._add_new_bypasses()
+        self._add_new_drops()
         self._add_new_name()
         if not self._rows:
             return None
@@ -87,6 +90,12 @@ class Tally:
             if added := count - self._reported_bypasses.get(reason, 0):
                 self._add(_BYPASSES, [reason, added])
         self._reported_bypasses = counts
+
+    def _add_new_drops(self) -> None:
+        log = self._adapter.shared.log
+        if log is not None and (added := log.dropped - self._reported_drops):
+            self._add(_LOG_DROPS, added)
+            self._reported_drops += added
 
     def _add_new_name(self) -> None:
         engine = self._adapter.engine
@@ -131,13 +140,18 @@ class Series(KVConnectorPromMetrics):
             labelnames=labelnames,
             buckets=_LOOKUP_BUCKETS,
         )
+        self._drops = self._counter_cls(
+            name="keyengine_request_log_dropped",
+            documentation="Requests that the request log has lost.",
+            labelnames=labelnames,
+        )
         self._names = self._gauge_cls(
             name="keyengine_info",
             documentation="1 for the phase and the namespace in use.",
             labelnames=[*labelnames, "phase", "namespace"],
             multiprocess_mode="mostrecent",
         )
-        _registered.extend([self._hits, self._bypasses, self._lookups, self._names])
+        _registered.extend([self._hits, self._bypasses, self._lookups, self._drops, self._names])
         for labels in per_engine_labelvalues.values():
             # A rate over a series that is absent would not read as zero.
             self._hits.labels(*labels, "1")
@@ -151,6 +165,8 @@ class Series(KVConnectorPromMetrics):
             self._bypasses.labels(*labels, reason).inc(requests)
         for seconds in transfer_stats_data.get(_LOOKUPS, ()):
             self._lookups.labels(*labels).observe(seconds)
+        for requests in transfer_stats_data.get(_LOG_DROPS, ()):
+            self._drops.labels(*labels).inc(requests)
         for phase, namespace, is_in_use in transfer_stats_data.get(_NAMES, ()):
             self._names.labels(*labels, phase, namespace).set(is_in_use)
 

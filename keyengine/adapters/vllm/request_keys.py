@@ -52,6 +52,7 @@ class RequestKeys:
         `local_hit_tokens` is what vLLM's own prefix cache gives it. If other weights or a refused
         request may have made that KV, the plan writes nothing.
         """
+        is_new = self._state is _State.NEW
         lora_request = self._source.lora_request
         prefix_cache = self._shared.prefix_cache
         self._local_hit_tokens = local_hit_tokens
@@ -75,7 +76,10 @@ class RequestKeys:
                 self._enter(_State.READ_ONLY, _stale_prefix_cache())
             elif self._shared.suspects.are_in_hit(self._source, local_hit_tokens):
                 self._enter(_State.READ_ONLY, _suspect_prefix())
-        return self._current_plan()
+        plan = self._current_plan()
+        if is_new:
+            self._shared.doubts.note(plan, self._source.request_id)
+        return plan
 
     def plan(self) -> Plan:
         """The plan for the tokens that the request has now. Ask again before each store."""
@@ -100,6 +104,10 @@ class RequestKeys:
         self._shared.running.pop(self, None)
         self._shared.suspects.release(self)
         self._followed.finish()
+
+    def count_hit(self, schema: int, tokens: int) -> None:
+        """For the request log: `tokens` were loaded under the chain of this `schema`."""
+        self._followed.count_hit(schema, tokens)
 
     def count_bypass(self, cause: KeyEngineError) -> None:
         """For a refusal of the connector's own. A request is counted once, for its first cause."""

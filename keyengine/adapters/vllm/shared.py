@@ -15,6 +15,8 @@ from keyengine.adapters.vllm.suspects import SuspectBlocks
 from keyengine.adapters.vllm.weights import LoadedWeights, PrefixCacheOrigins
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError
+from keyengine.legacy.doubts import CleanForDoubts
+from keyengine.legacy.phases import PhasePolicy
 from keyengine.logs.engine_log import EngineLog
 from keyengine.logs.keying import check_keyable
 
@@ -33,6 +35,7 @@ class SchedulerState:
         self.screen = Screen(vllm_config, engine.config)
         self.suspects = SuspectBlocks(vllm_config)
         self.bypasses = Bypasses()
+        self.doubts = CleanForDoubts(PhasePolicy.of(engine))
         # By each one's `RequestKeys`, so that a connector that drops those leaks nothing.
         self.running: WeakKeyDictionary[object, VLLMRequest] = WeakKeyDictionary()
         self.log = _open_log(engine, options)

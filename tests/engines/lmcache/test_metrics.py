@@ -115,3 +115,24 @@ def test_they_arrive_from_inside_a_multi_connector(mp_server, cold):
         frontend = Frontend(engine)
         assert [check(engine, cold, request) for _ in range(2)] == [0, 96]
     assert frontend.hit_tokens() == {1: 0, 2: 96}
+
+
+@pytest.mark.parametrize("path", ["inprocess"])
+def test_requests_that_the_log_drops_are_counted(start, tmp_path):
+    log = {"keyengine.request_log": str(tmp_path / "log"), "keyengine.request_log_max_bytes": 1}
+    engine = start(log)
+    frontend = Frontend(engine)
+    engine.run_all([prompt(40), prompt(40)])
+    engine.drain(until=lambda: frontend.value("request_log_dropped_total") == 2)
+
+
+@pytest.mark.parametrize("path", ["inprocess"])
+@pytest.mark.parametrize("is_vouched", [False, True])
+def test_dual_warns_of_a_request_that_speaks_against_clean_for(start, caplog, is_vouched):
+    namespace = start().connector.adapter.engine.namespace_id if is_vouched else "0" * 16
+    dual = start(config={"phase": "dual", "legacy": {"clean_for": namespace}})
+    dual.run(prompt(40))
+    assert "clean_for declares" not in caplog.text
+    dual.run(prompt(40, cache_salt="acme"), request_id="chat-7")
+    warning = "request chat-7 has identity that a legacy key loses (cache_salt, 1 so far)"
+    assert (warning in caplog.text) == is_vouched
