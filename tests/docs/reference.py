@@ -156,7 +156,7 @@ def _signature(function):
 
 def _bases(cls):
     names = [ast.unparse(base).partition("[")[0] for base in cls.node.bases]
-    return {name: _find(cls.module, name) for name in names}
+    return {name.removeprefix("stock."): _find(cls.module, name) for name in names}
 
 
 def _lineage(cls):

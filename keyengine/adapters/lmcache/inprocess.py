@@ -23,6 +23,7 @@ from keyengine.adapters.lmcache.planner import Planner
 from keyengine.adapters.lmcache.settings import (
     PREFIX,
     refuse_shared_stages,
+    respells_slashes,
     review_in_process,
     unsupported,
 )
@@ -32,6 +33,7 @@ from keyengine.adapters.lmcache.transfers import Policy, Transfer
 from keyengine.adapters.lmcache.uses import Part
 from keyengine.adapters.vllm import VLLMAdapter
 from keyengine.errors import ConfigError
+from keyengine.legacy.phases import PhasePolicy
 from keyengine.targets.lmcache_inprocess import address_of
 
 
@@ -58,7 +60,7 @@ class KeyEngineConnector(PlannedConnector):
             self._lmcache = stock.LMCacheConnectorV1Impl(vllm_config, role, self)
             _check_started(self._lmcache.lookup_client)
             self._lookups = InProcessLookups(self._lmcache)
-            policy = _policy(vllm_config.kv_transfer_config, config)
+            policy = _policy(vllm_config.kv_transfer_config, config, PhasePolicy.of(adapter.engine))
             grouping = Grouping.plain(self._block_size, config.chunk_size)
             tier = self._start_tier(adapter, grouping) if self._publishes_events else None
             self._planner = Planner(adapter, self._lookups, policy, grouping, tier)
@@ -181,7 +183,7 @@ def _checked_settings(vllm_config: Any, config: Any, trial: dict[str, str]) -> d
     return settings
 
 
-def _policy(transfer_config: Any, config: Any) -> Policy:
+def _policy(transfer_config: Any, config: Any, phase: PhasePolicy) -> Policy:
     option = transfer_config.get_from_extra_config
     return Policy(
         stores=transfer_config.is_kv_producer and not os.environ.get("LMCACHE_FORCE_SKIP_SAVE"),
@@ -190,6 +192,7 @@ def _policy(transfer_config: Any, config: Any) -> Policy:
         least_load=config.min_retrieve_tokens,
         most_load=int(option("lmcache.max_tokens_per_load", 0)),
         skips_last=int(option("skip_last_n_tokens", 0)),
+        flattens_tags=phase.reads_legacy and respells_slashes(config),
     )
 
 

@@ -12,7 +12,7 @@ from keyengine.adapters.lmcache.admission import Admission
 from keyengine.adapters.lmcache.block_tables import BlockTables, Scheduled, scheduled_in
 from keyengine.adapters.lmcache.grouping import Grouping, Run
 from keyengine.adapters.lmcache.releases import reads_no_external_kv
-from keyengine.adapters.lmcache.settings import check_request_options
+from keyengine.adapters.lmcache.settings import check_flattened_tags, check_request_options
 from keyengine.adapters.lmcache.store_limits import allowed_tokens, final_tokens, whole_chunks
 from keyengine.adapters.lmcache.tier import Tier
 from keyengine.adapters.lmcache.transfers import Lookups, Policy, Transfer
@@ -204,6 +204,8 @@ class Planner:
         try:
             if options := lmcache_options(tracked.request):
                 check_request_options(options, self._config.waive)
+                if self._policy.flattens_tags:
+                    check_flattened_tags(options)
         except IdentityError as error:
             tracked.keys.count_bypass(error)
             return True

@@ -8,7 +8,7 @@ from typing import Any
 from keyengine.adapters.common import departures
 from keyengine.adapters.common.census import Census, Kind, Role
 from keyengine.adapters.lmcache.versions import LMCacheRelease
-from keyengine.errors import ConfigError
+from keyengine.errors import ConfigError, IdentityError
 from keyengine.request import TAG_PREFIX
 
 PREFIX = "lmcache."
@@ -39,6 +39,22 @@ def check_request_options(options: Mapping[str, Any], waived: Collection[str]) -
         if value is not None and not name.startswith(TAG_PREFIX)
     ]
     Census.of("lmcache").check_request(Kind.TRANSFER, present, waived)
+
+
+def respells_slashes(config: Any) -> bool:
+    """S3 spells "/" as "_", and the local disk as "-"."""
+    return bool(config.local_disk) or "s3" in _remote_kinds(config)
+
+
+def check_flattened_tags(options: Mapping[str, Any]) -> None:
+    """Raises `IdentityError` if a tag would share its legacy entries with another."""
+    if any("/" in f"{name}{tag}" for name, tag in options.items() if name.startswith(TAG_PREFIX)):
+        raise IdentityError(
+            "on S3 and on LMCache's local disk, a tag with '/' has the legacy entries of one with "
+            "'_' or '-'; phase 'native' caches it. If stock nodes served both, legacy.clean_for "
+            "is untrue",
+            reason="legacy_tags",
+        )
 
 
 def review_mp(options: Mapping[str, Any], waived: Collection[str]) -> departures.Entries:

@@ -52,3 +52,4 @@ class Policy:
     least_load: int = 0
     most_load: int = 0
     skips_last: int = 0
+    flattens_tags: bool = False  # legacy names are in use, and a store respells their "/"

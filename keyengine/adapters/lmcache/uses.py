@@ -81,7 +81,7 @@ _USES = {
         ],
         "lmcache.inprocess.v1.config": [
             "LMCacheEngineConfig: min_retrieve_tokens pre_caching_hash_algorithm priority_limit",
-            "LMCacheEngineConfig: save_decode_cache",
+            "LMCacheEngineConfig: local_disk save_decode_cache",
         ],
         "lmcache.inprocess.v1.config_base": [
             "validate_and_set_config_value(config, config_key, value)"

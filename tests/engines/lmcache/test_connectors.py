@@ -232,3 +232,15 @@ def test_a_worker_whose_lmcache_did_not_start_says_so():
     join_process_group(config)
     with pytest.raises(ConfigError, match="on a CPU use KeyEngineMPConnector"):
         connect(config, KVConnectorRole.WORKER)
+
+
+@pytest.mark.parametrize("path", ["inprocess"])
+@pytest.mark.parametrize(("phase", "hit"), [("legacy", 0), ("native", 64)])
+def test_a_tag_that_a_store_would_respell_gets_no_legacy_entry(start, cold, tmp_path, phase, hit):
+    disk = {"lmcache.local_disk": f"file://{tmp_path}/disk/", "lmcache.max_local_disk_size": 0.05}
+    engine = start(disk, {"phase": phase})
+    plain = prompt(70, tags={"team": "a-b"})
+    slashed = plain.replace(tags={"team": "a/b"})
+    hits = [check(engine, cold, request) for request in (plain, slashed, slashed, plain)]
+    assert hits == [0, 0, hit, 64]
+    assert engine.connector.adapter.bypasses == ({} if hit else {"legacy_tags": 2})
