@@ -83,6 +83,8 @@ def _find(module, name):
     """Follows imports to where `name` is defined."""
     if module.partition(".")[0] != "keyengine":
         return Definition(module, None)
+    if name.startswith("stock."):  # the seam that stands for LMCache
+        return Definition("lmcache", None)
     for statement in reversed(_tree(module).body):
         if _name(statement) == name:
             return Definition(module, statement)

@@ -1,21 +1,10 @@
-import contextlib
 import json
-import random
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
-from support import wait_until
-
-
-def _quiet_port():
-    """One below the range for outgoing connections, which would take it during the slow start."""
-    for port in random.SystemRandom().sample(range(20_000, 32_000), 100):
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", port))
-            return port
-    raise AssertionError("no free port")
+from support import quiet_ports, wait_until
 
 
 class MPServer:
@@ -36,7 +25,8 @@ class MPServer:
         has_http=False,
         env=None,
     ):
-        self.folder, self.port = Path(folder), _quiet_port()
+        self.folder = Path(folder)
+        self.port, http_port = quiet_ports(2)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.options = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": self.port}
         self._env = env
@@ -45,7 +35,7 @@ class MPServer:
         self._command = [sys.executable, "-m", "lmcache.v1.multiprocess.server"]
         self._last_port = self.port  # of those that it opens
         if has_http:
-            self._last_port = _quiet_port()
+            self._last_port = http_port
             self.http_url = f"http://127.0.0.1:{self._last_port}"
             self._command[-1] = "lmcache.v1.multiprocess.http_server"
             self._command += ["--http-host", "127.0.0.1", "--http-port", str(self._last_port)]

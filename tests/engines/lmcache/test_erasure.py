@@ -2,46 +2,29 @@
 """An MP server goes on serving from memory what has left its store, until `erase` is told of it."""
 
 import json
-import socket
 
 import pytest
 
 from engines.lmcache.fixtures import cold, wait_for_store
 from engines.lmcache.mp_server import MPServer
 from engines.lmcache.rig import CHUNK, Engine, check, prompt
-from support import quiet_ports, run_cli, wait_until
+from support import run_cli
 
 API_KEY = "a-key-for-this-test-only-0123456789"
-
-
-class MPServerWithHTTP(MPServer):
-    def __init__(self, folder):
-        [self.http_port] = quiet_ports(1)
-        flags = ["--http-host", "127.0.0.1", "--http-port", str(self.http_port)]
-        super().__init__(folder, CHUNK, transfer_mode="auto", flags=flags)
-
-    def start(self):
-        self._command[self._command.index("-m") + 1] = "lmcache.v1.multiprocess.http_server"
-        super().start()
-        wait_until(self._serves_http, "the MP server's HTTP port", 60)
-
-    def _serves_http(self):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.http_port)) == 0
 
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("LMCACHE_HTTP_API_KEY", API_KEY)
-        server = MPServerWithHTTP(tmp_path / "store")
+        server = MPServer(tmp_path / "store", CHUNK, transfer_mode="auto", has_http=True)
     yield server
     server.stop()
 
 
 def test_a_tenant_is_erased_from_an_mp_server_s_memory(server, cold):
     erased, kept = (prompt(70, cache_salt=salt) for salt in ("acme", "zeta"))
-    address = f"http://127.0.0.1:{server.http_port}"
+    address = server.http_url
     erase = ["store", "erase", "--store", server.folder, "--salt", "acme", "--yes", "--json"]
     with Engine("mp", server.options) as engine:
         for request in (erased, kept):

@@ -7,13 +7,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
 from engines.lmcache.fixtures import cold, folder, mp_server, path, start
 from engines.lmcache.installs import claim_release
-from engines.lmcache.mp_server import _quiet_port
 from engines.lmcache.rig import check, engine_config, kv_cache_config, prompt
 from engines.lmcache.test_token_database import METADATA, SETTINGS, lmcache_config
 from keyengine import ConfigError
 from keyengine.adapters.lmcache import KeyEngineTokenDatabase, stock
 from keyengine.adapters.lmcache.versions import SUPPORTED, LMCacheRelease
-from support import make_engine
+from support import make_engine, quiet_ports
 
 on_newest = pytest.mark.skipif(stock.release().name != SUPPORTED, reason="a trial acts as 0.5.7")
 TRIAL = {"keyengine.try_lmcache": "0.5.8"}
@@ -119,6 +118,6 @@ def test_an_earlier_release_parts_the_models_that_it_stores_otherwise(
 
 
 def test_a_server_that_is_not_there_is_named():
-    url = f"tcp://127.0.0.1:{_quiet_port()}"
+    url = f"tcp://127.0.0.1:{quiet_ports(1)[0]}"
     with pytest.raises(ConnectionError, match=f"{url} did not answer within 0.2 s"):
         connect("mp", {"lmcache.mp.server_urls": url, "lmcache.mp.mq_timeout": 0.2})

@@ -14,11 +14,10 @@ import msgspec
 import zmq
 from prometheus_client.parser import text_string_to_metric_families
 
-from engines.lmcache.mp_server import _quiet_port
 from engines.tutorial.page import Block
 from engines.tutorial.shell import Shell
 from keyengine.stores import inventory, open_store
-from support import ROOT, json_lines
+from support import ROOT, json_lines, quiet_ports
 
 
 class Answer(NamedTuple):
@@ -56,9 +55,7 @@ class Deployment:
         self.work = folder / "work"
         self.work.mkdir()
         self._site = _write_site(folder / "site")
-        ports = set()
-        while len(ports) < 3:
-            ports.add(str(_quiet_port()))
+        ports = map(str, quiet_ports(3))
         self.ports = dict(zip(["API_PORT", "MP_PORT", "MP_HTTP_PORT"], ports, strict=True))
         paths = {
             "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
