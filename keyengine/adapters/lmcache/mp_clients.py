@@ -1,13 +1,31 @@
 """The forms in which LMCache's MP clients take tokens and transfers."""
 
+import time
 from array import array
+from collections.abc import Callable
 from typing import Any
+
+import zmq
 
 from keyengine.adapters.lmcache import stock
 from keyengine.adapters.lmcache.transfers import NULL_BLOCK
 from keyengine.errors import ConfigError
 
 WireTokens = bytes | tuple[int, ...]
+_RETRIES = 100
+_RETRY_SECONDS = 0.02
+
+
+def connected(make_client: Callable[[], Any]) -> Any:
+    """A client names an endpoint after its descriptor, and one that has just closed may hold it."""
+    for _ in range(_RETRIES):
+        try:
+            return make_client()
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EADDRINUSE:
+                raise
+            time.sleep(_RETRY_SECONDS)
+    return make_client()
 
 
 def wire_tokens(packed: bytes) -> WireTokens:

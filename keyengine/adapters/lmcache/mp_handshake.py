@@ -13,7 +13,7 @@ from typing import Any
 import zmq
 
 from keyengine.adapters.lmcache import stock
-from keyengine.adapters.lmcache.mp_clients import wire_tokens
+from keyengine.adapters.lmcache.mp_clients import connected, wire_tokens
 from keyengine.errors import ConfigError
 
 AUTOSTART = "lmcache.mp.autostart"
@@ -25,7 +25,9 @@ _GLANCE_SECONDS = 1  # for a server that a client will start if there is none
 def check_server_release(url: str, options: Mapping[str, Any]) -> None:
     """`options` is `kv_connector_extra_config`."""
     timeout = float(options.get("lmcache.mp.mq_timeout") or stock.DEFAULT_MQ_TIMEOUT)
-    with closing(stock.RequestClientFactory.create(url, context=zmq.Context.instance())) as client:
+    context = zmq.Context.instance()
+    client = connected(lambda: stock.RequestClientFactory.create(url, context=context))
+    with closing(client):
         if options.get(AUTOSTART) and not client.ping(None).wait(_GLANCE_SECONDS):
             return
         _ping(client, url, timeout)

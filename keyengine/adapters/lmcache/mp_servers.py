@@ -11,7 +11,7 @@ import zmq
 from msgspec.structs import replace
 
 from keyengine.adapters.lmcache import stock
-from keyengine.adapters.lmcache.mp_clients import start_heartbeats
+from keyengine.adapters.lmcache.mp_clients import connected, start_heartbeats
 from keyengine.adapters.lmcache.mp_handshake import AUTOSTART, check_server_release
 from keyengine.adapters.vllm.options import write_config
 from keyengine.config import Config
@@ -61,16 +61,20 @@ class Servers:
             write_config(self.config_of(config, number), str(further))
 
     def lookup_client(self, number: int, *, alone: bool = False) -> Any:
-        client = stock.LMCacheMPSchedulerAdapter(
-            [self._checked_url(number)], **self._arguments(alone)
+        client = connected(
+            lambda: stock.LMCacheMPSchedulerAdapter(
+                [self._checked_url(number)], **self._arguments(alone)
+            )
         )
         start_heartbeats(client)
         return client
 
     def transfer_client(self, *, alone: bool = False) -> Any:
         """One for this rank's server. With `alone`, it stands for an engine with no other rank."""
-        return stock.LMCacheMPWorkerAdapter(
-            self._checked_url(self.own_number), **self._arguments(alone)
+        return connected(
+            lambda: stock.LMCacheMPWorkerAdapter(
+                self._checked_url(self.own_number), **self._arguments(alone)
+            )
         )
 
     def _checked_url(self, number: int) -> str:

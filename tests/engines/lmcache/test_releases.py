@@ -2,6 +2,7 @@
 """Which LMCache may start, and with which others it shares entries."""
 
 import pytest
+import zmq
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
@@ -11,6 +12,7 @@ from engines.lmcache.rig import check, engine_config, kv_cache_config, prompt
 from engines.lmcache.test_token_database import METADATA, SETTINGS, lmcache_config
 from keyengine import ConfigError
 from keyengine.adapters.lmcache import KeyEngineTokenDatabase, stock
+from keyengine.adapters.lmcache.mp_clients import connected
 from keyengine.adapters.lmcache.versions import SUPPORTED, LMCacheRelease
 from support import make_engine, quiet_ports
 
@@ -115,6 +117,14 @@ def test_an_earlier_release_parts_the_models_that_it_stores_otherwise(
     engine = start(text_config={"index_topk": 2048} if is_sparse else {})
     layout = engine.connector.adapter.engine.config.layout
     assert layout.get("lmcache.release") == (version if is_sparse and version == "0.5.5" else None)
+
+
+def test_a_client_can_start_right_after_another_has_closed(mp_server):
+    url, context = f"tcp://127.0.0.1:{mp_server.port}", zmq.Context.instance()
+    for _ in range(200):
+        client = connected(lambda: stock.RequestClientFactory.create(url, context=context))
+        assert client.ping(None).result(10)
+        client.close()
 
 
 def test_a_server_that_is_not_there_is_named():
