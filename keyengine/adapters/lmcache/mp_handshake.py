@@ -25,7 +25,7 @@ _GLANCE_SECONDS = 1  # for a server that a client will start if there is none
 def check_server_release(url: str, options: Mapping[str, Any]) -> None:
     """`options` is `kv_connector_extra_config`."""
     timeout = float(options.get("lmcache.mp.mq_timeout") or stock.DEFAULT_MQ_TIMEOUT)
-    context = zmq.Context.instance()
+    context: Any = zmq.Context.instance()
     client = connected(lambda: stock.RequestClientFactory.create(url, context=context))
     with closing(client):
         if options.get(AUTOSTART) and not client.ping(None).wait(_GLANCE_SECONDS):
