@@ -106,6 +106,7 @@ def test_lmcache_serves_what_migrate_promoted(request, start, cold, folder, stor
     legacy.connector.adapter.close()
     apply = ["migrate", "apply", "--config", config, "--store", url, "--log", log, "--json"]
     # The log began after the store filled, so only clean_for can vouch.
+    assert json.loads(run_cli(*apply, "--trust-log").stdout)["promoted"]["entries"] == 0
     settings = tomllib.loads(config.read_text())
     settings["legacy"]["clean_for"] = KeyEngine(config).namespace_id
     write_config(config, settings)
