@@ -13,13 +13,16 @@ export AWS_EC2_METADATA_DISABLED = true
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard keyengine/csrc/*)
 PIP := .venv/bin/python -m pip install --quiet
 
-.PHONY: demo test lint sanitize test-engines bench bench-migrate bench-audit
+.PHONY: demo test test-wheel lint sanitize test-engines bench bench-migrate bench-audit
 
 demo: .venv/.base
 	@.venv/bin/python examples/demo.py
 
 test: .venv/.test
 	.venv/bin/python -m pytest
+
+test-wheel:
+	.ci/wheel
 
 lint: .venv/.lint
 	.venv/bin/ruff check .
