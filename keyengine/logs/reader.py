@@ -1,3 +1,4 @@
+import logging
 import os
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -12,18 +13,35 @@ from keyengine.logs.records import RecordParser, count_entries
 
 LogSource: TypeAlias = "str | os.PathLike[str] | IO[bytes]"
 
+_logger = logging.getLogger("keyengine")
+# Any stop of a busy engine leaves one, and released programs take a request from every entry.
+_GAPS_OF_A_STOP = ("unfinished", "crash")
+
 
 def read_log(
-    source: LogSource, *, ignore_fields: Collection[str] = (), block_size: int | None = None
+    source: LogSource,
+    *,
+    ignore_fields: Collection[str] = (),
+    block_size: int | None = None,
+    stops: bool = False,
 ) -> Iterator[LogEntry]:
     """Stream the records of a request log or a public trace, from a path or a binary stream.
 
     A bad record becomes an entry with an `error`, and the rest goes on. `ignore_fields` names
     unknown fields that are no identity, such as "temperature" or "mm.modality". `block_size` is
-    the tokens that an id stands for, in a trace that does not say.
+    the tokens that an id stands for, in a trace that does not say. With `stops`, requests that
+    were under way when an engine stopped become a gap's entry, and not just a warning.
     """
     with open_log(source) as stream:
-        yield from read_entries(stream, RecordParser(ignore_fields, block_size))
+        for entry in read_entries(stream, RecordParser(ignore_fields, block_size)):
+            if stops or entry.gap not in _GAPS_OF_A_STOP:
+                yield entry
+            else:
+                _logger.warning(
+                    "%s: %s; an audit or a migration needs read_log(..., stops=True) to weigh that",
+                    entry.where,
+                    entry.error,
+                )
 
 
 def read_entries(stream: IO[bytes], parser: RecordParser) -> Iterator[LogEntry]:

@@ -163,7 +163,7 @@ def test_a_full_disk_leaves_a_gap_and_no_half_record(path, monkeypatch):
     assert not any(entry.is_unreadable for entry in entries)
 
 
-def test_requests_that_never_end_are_a_gap(path):
+def test_requests_that_never_end_are_a_gap(path, caplog):
     log = EngineLog(str(path))
     log.begin()
     gc.collect()
@@ -173,6 +173,8 @@ def test_requests_that_never_end_are_a_gap(path):
     assert {entry.gap for entry in entries} == {"unfinished"}
     assert sum(entry.dropped for entry in entries) == log.dropped == 2
     assert entries[-1].started <= running.started <= entries[-1].timestamp
+    assert sum(entry.dropped for entry in read_log(path, stops=True)) == 2
+    assert list(read_log(path)) == [] and "stops=True" in caplog.text
 
 
 @pytest.mark.parametrize("request_", ["limit", Request([1], tags={"t": float("inf")})])
