@@ -120,7 +120,7 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced(model, store, damage):
     payloads = {"flipped": flipped, "cut": whole[:-1], "empty": b"", "another's": store.get(first)}
     store.put(name, bytes(payloads[damage]))
     assert hits(cache, model) == [8, 24]
-    assert cache.bypasses == {"damaged_entry": 1}
+    assert cache.bypasses == ({} if damage == "empty" else {"damaged_entry": 1})  # no entry at all
 
 
 def test_a_store_that_is_down_does_not_stop_generation(model, tmp_path):
