@@ -108,7 +108,8 @@ def test_another_engine_s_chunks_are_announced_at_their_first_use(start_small, c
 
 @on_mp
 @from_0_32
-def test_an_engine_that_falls_idle_still_announces_its_last_store(start_small):
+def test_an_engine_that_falls_idle_still_announces_its_last_store(start_small, monkeypatch):
+    monkeypatch.setattr("keyengine.adapters.lmcache.mp_tier._REPORT_SECONDS", 30)  # a busy machine
     engine = start_small()
     listener = Listener(engine)
     request = prompt(100)

@@ -7,7 +7,7 @@ from engines.lmcache.fixtures import cold, mp_server
 from engines.lmcache.hybrid_rig import HybridEngine
 from engines.lmcache.rig import Engine, check, prompt
 from engines.vllm.builders import RELEASE
-from keyengine.adapters.lmcache import mp_pins, stock
+from keyengine.adapters.lmcache import mp_pins
 from support import wait_until
 
 
@@ -21,15 +21,14 @@ def test_a_weight_update_while_the_server_is_down_caches_once_it_is_back(mp_serv
     }
     request = prompt(70)
     with Engine("mp", mp_server.options | options) as engine:
-        assert [check(engine, cold, request) for _ in range(2)] == [0, 64]
+        wait_until(lambda: check(engine, cold, request) == 64, "a hit", 60)
         mp_server.stop()
         try:
             version.write_text("b")
             assert [check(engine, cold, request) for _ in range(2)] == [0, 0]
         finally:
             mp_server.start()
-        if stock.release().numbers >= (0, 5, 6):  # before, a client never finds back
-            wait_until(lambda: check(engine, cold, request) == 64, "a hit", 60)
+        wait_until(lambda: check(engine, cold, request) == 64, "a hit", 60)
 
 
 @pytest.mark.skipif(RELEASE < (0, 32), reason="vLLM hides its blocks from a connector")

@@ -2,14 +2,17 @@
 
 import functools
 from collections import defaultdict
+from contextlib import closing
 
 import pytest
+import zmq
 from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
 
 from engines.lmcache.mp_server import MPServer
 from engines.lmcache.rig import CHUNK, Engine, prompt
 from keyengine.adapters.lmcache import stock
+from support import wait_until
 
 SMALL_GB = 2**-11  # about 128 chunks
 
@@ -34,7 +37,11 @@ def _one_server(config, folder):
 def reporting_server(request, tmp_path_factory):
     if not stock.release().streams_kv_events:
         pytest.skip("this release's server reports no events")
-    return _one_server(request.config, tmp_path_factory.getbasetemp())
+    server = _one_server(request.config, tmp_path_factory.getbasetemp())
+    url = f"tcp://127.0.0.1:{server.port}"
+    with closing(stock.RequestClientFactory.create(url, context=zmq.Context.instance())) as client:
+        client.clear().result(60)  # a full server drops a store
+    return server
 
 
 def with_events(**events):
@@ -60,11 +67,13 @@ def start_small(request, path):
 
 def crowd_out(engine, is_gone):
     """Stores other prompts until LMCache's own policy has evicted."""
-    for _ in range(40):
+
+    def presses_and_sees():
         engine.run(prompt(500))
-        if is_gone():
-            return
-    engine.drain(until=is_gone)
+        return is_gone()
+
+    # A server evicts a part of its memory each second, and only while that is nearly full.
+    wait_until(presses_and_sees, "an eviction", 90)
 
 
 class Listener:
