@@ -20,12 +20,13 @@ from keyengine.migration.script import Context, Verdict, reading_of
 from keyengine.request import Request
 from keyengine.stores import Entry, Store
 from keyengine.stores.directory_names import flattened_in_files
+from keyengine.stores.s3_names import FLAT, object_key
 from keyengine.targets import StoredName
 
 
 def _flattened_anywhere(text: str) -> dict[str, str]:
     """For a ledger that is not told its store."""
-    return flattened_in_files(text) | {"flat": text.replace("/", "_")}
+    return flattened_in_files(text) | {FLAT: object_key(text, FLAT)}
 
 
 class Ledger:
