@@ -209,6 +209,18 @@ class Keys(Sequence[CacheEngineKey]):
             return list(self._cuts)
         return list(pairwise([*range(0, self._end, self._cuts), self._end]))
 
+    def digest_list(self) -> list[bytes]:
+        """The digest of every key."""
+        digests = self.digests
+        return [digests[at : at + self._size] for at in range(0, len(digests), self._size)]
+
+    def event_hashes(self) -> list[int]:
+        """For every key, the integer that names its block in vLLM's KV events.
+
+        It is the digest's last 8 bytes, unsigned and big-endian.
+        """
+        return [int.from_bytes(digest[-8:]) for digest in self.digest_list()]
+
     def texts(self) -> list[str]:
         """The text of every key; quicker than `str` on each."""
         prefix = self.scope.prefix
