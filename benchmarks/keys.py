@@ -8,6 +8,7 @@ import sys
 import tracemalloc
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from matplotlib import pyplot
@@ -44,7 +45,7 @@ def growth() -> Iterator[str]:
         ("key a list of tokens", with_tokens, (100_000, 1_000_000), 1, 30),
         ("key media items", with_media, (6_000, 60_000), 1, 10),
     ):
-        small, large = race({str(n): make(n) for n in sizes}, rounds).values()
+        small, large = map(median, race({str(n): make(n) for n in sizes}, rounds / 10).values())
         yield (
             f"| {what} | {small / calls / 1e3:,.1f} µs at {sizes[0]:,} "
             f"| {large / calls / 1e3:,.1f} µs at {sizes[1]:,} | {large / small:.1f}x |"

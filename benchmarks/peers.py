@@ -13,6 +13,7 @@ from array import array
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
+from statistics import median
 from types import SimpleNamespace
 from typing import Any
 
@@ -40,18 +41,17 @@ def measure(
     peers: dict[str, Callable[[], object]],
     goal: float,
     chunk_size: int = 256,
-    rounds: int = 60,
 ) -> Row:
     engine = KeyEngine({"model": "m", "kv_dtype": "bfloat16", "chunk_size": chunk_size})
     ours = {
         "ours": lambda: engine.keys(request()).digests,
         "ours_text": lambda: engine.keys(request()).texts(),
     }
-    return row(workload, race(ours | peers, rounds), len(request().tokens), goal)
+    return row(workload, race(ours | peers), len(request().tokens), goal)
 
 
-def row(workload: str, nanoseconds: dict[str, float], tokens: int, goal: float) -> Row:
-    times = {name: total / tokens for name, total in nanoseconds.items()}
+def row(workload: str, nanoseconds: dict[str, list[float]], tokens: int, goal: float) -> Row:
+    times = {name: median(each) / tokens for name, each in nanoseconds.items()}
     ours = {"ours": times.pop("ours"), "ours_text": times.pop("ours_text", None)}
     return {"workload": workload, **ours, "peers": times, "goal": goal}
 
@@ -86,10 +86,10 @@ def lmcache_and_vllm() -> Iterator[Row]:
     }
     yield measure("list, chunk 256", lambda: Request(PROMPT), on_list, 4)
     on_images = {f"{lmcache} substitution": substitute_and_hash}
-    yield measure("list with 64 new images", with_images, on_images, 50, rounds=20)
+    yield measure("list with 64 new images", with_images, on_images, 50)
     short = PROMPT[:2048]
     on_short = {f"{lmcache} builtin": lambda: builtin(short)}
-    yield measure("list of 2,048 tokens", lambda: Request(short), on_short, 1.5, rounds=3000)
+    yield measure("list of 2,048 tokens", lambda: Request(short), on_short, 1.5)
     yield vllm_blocks()
 
     tensor, ours = torch.tensor(PROMPT), placeholder_substitution.apply_mm_hashes_to_token_ids
@@ -97,7 +97,7 @@ def lmcache_and_vllm() -> Iterator[Row]:
         "ours": lambda: ours(tensor, new_identifiers(), SPANS),
         lmcache: lambda: apply_mm_hashes_to_token_ids(tensor, new_identifiers(), SPANS),
     }
-    yield row("substitution alone, 64 new ids", race(drop_in, 20), TOKENS, 3)
+    yield row("substitution alone, 64 new ids", race(drop_in), TOKENS, 3)
 
 
 def vllm_blocks() -> Row:
@@ -112,7 +112,7 @@ def vllm_blocks() -> Row:
     assert len(hasher(theirs)) == TOKENS // 16
     buffer = array("i", PROMPT)
     peers = {f"vLLM {version('vllm')}": lambda: hasher(theirs)}
-    return measure("int32 buffer, chunk 16", lambda: Request(buffer), peers, 12, 16, rounds=30)
+    return measure("int32 buffer, chunk 16", lambda: Request(buffer), peers, 12, 16)
 
 
 def sglang() -> Iterator[Row]:
@@ -122,7 +122,7 @@ def sglang() -> Iterator[Row]:
         buffer = array(typecode, PROMPT)
         assert len(get_hash_str(buffer, page_size=chunk_size)) == TOKENS // chunk_size
         peers = {f"SGLang {version('sglang')}": lambda: get_hash_str(buffer, page_size=chunk_size)}
-        return measure(workload, lambda: Request(buffer), peers, goal, chunk_size, rounds=500)
+        return measure(workload, lambda: Request(buffer), peers, goal, chunk_size)
 
     goal = 1.4 if "avx512" in kernel.ACTIVE else 1
     yield against("32-bit buffer, chunk 256", "I", 256, goal)

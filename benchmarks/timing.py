@@ -1,10 +1,12 @@
 """Times contenders in turn within each round, so that a busy moment hits them all alike."""
 
 import gc
+import itertools
 import json
+import math
 import platform
+import random
 import re
-import statistics
 import subprocess
 import sys
 import time
@@ -12,19 +14,42 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+Work = Callable[[], object]
 
-def race(contenders: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Each contender's median, in nanoseconds."""
-    samples: dict[str, list[int]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, run in contenders.items():
-            run()  # each is timed on caches that it warmed itself
-            gc.disable()
-            start = time.perf_counter_ns()
-            run()
-            samples[name].append(time.perf_counter_ns() - start)
-            gc.enable()
-    return {name: statistics.median(times) for name, times in samples.items()}
+_LEAST_ROUNDS = 15
+_SAMPLE_NANOSECONDS = 1_000_000  # long enough that reading the clock does not count
+
+
+def race(contenders: dict[str, Work], seconds: float = 2) -> dict[str, list[float]]:
+    """Each contender's nanoseconds a call, in each round. It is this thread's CPU time."""
+    calls = {name: _calls_in_a_sample(work) for name, work in contenders.items()}
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    # What runs first leaves the heap and the caches to what runs next, so the order changes.
+    shuffler = random.Random(0)
+    deadline = time.monotonic() + seconds
+    for finished in itertools.count():
+        if finished >= _LEAST_ROUNDS and time.monotonic() > deadline:
+            break
+        for name in shuffler.sample(list(contenders), len(contenders)):
+            contenders[name]()  # each is timed on caches that it warmed itself
+            samples[name].append(_sample(contenders[name], calls[name]))
+    return samples
+
+
+def _calls_in_a_sample(work: Work) -> int:
+    quickest = min(_sample(work, 1) for _ in range(3))
+    return math.ceil(_SAMPLE_NANOSECONDS / max(quickest, 100))
+
+
+def _sample(work: Work, calls: int) -> float:
+    gc.disable()
+    try:
+        start = time.thread_time_ns()
+        for _ in range(calls):
+            work()
+        return (time.thread_time_ns() - start) / calls
+    finally:
+        gc.enable()
 
 
 def run_keyengine(*arguments: object) -> tuple[Any, float, float]:
