@@ -98,6 +98,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     legacy: LegacyConfig = LegacyConfig()
     waive: tuple[str, ...] = ()
     kv_group_keeps: tuple[_Kept, ...] = ()
+    portable: bool = False
 
     def __post_init__(self) -> None:
         force_setattr(self, "kv_dtype", canonical_dtype(self.kv_dtype))

@@ -49,6 +49,7 @@ MAY_DIFFER = {
     "worker_id": {"mla": True, "world_size": 8, "worker_id": 5},
     "producer": {"producer": {"lora": {"require_digest": True}}},
     "waive": {"waive": ["a_new_flag"]},
+    "portable": {"portable": True},
 }
 LEGACY_CHANGES = {
     "path": "mp",

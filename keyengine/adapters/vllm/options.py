@@ -73,7 +73,7 @@ def write_config(config: Config, path: str) -> None:
     """Write the TOML with which the command line gives the keys that this engine gives."""
     settings = _without_none(msgspec.to_builtins(config, builtin_types=(bytes,)))
     settings["legacy"] = _without_none(settings["legacy"])
-    for name in ("waive", "kv_group_keeps"):
+    for name in ("waive", "kv_group_keeps", "portable"):
         if not settings[name]:
             del settings[name]  # so that a release without that setting reads the file
     try:
