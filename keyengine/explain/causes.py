@@ -117,6 +117,8 @@ def _describe(
     left = a.request
     right = b.request
     if producer == "mm_hash":
+        if all(pair) and (engines := list(_differences(_media_owner(a), _media_owner(b)))):
+            return engines
         return _media(_item_of(left, pair[0]), _item_of(right, pair[1]), b.start - a.start)
     if producer == "lora":
         return _loras(left.lora, right.lora)
@@ -135,11 +137,16 @@ def _describe(
     return [(fields or "its extra keys", f"{detail} from position {position}")]
 
 
+def _media_owner(window: Window) -> dict[str, str | None]:
+    options = window.engine.config.producer.get("mm_hash", {})
+    return {"producer.mm_hash.engine": options.get("engine")}
+
+
 def _item_of(request: Request, extra: EncodedKey | None) -> Media | None:
     for item in request.mm:
-        if extra and extra == EncodedKey(
-            extra.producer, values.encode(item.identifier), item.offset, item.end
-        ):
+        is_there = extra and (extra.start, extra.end) == (item.offset, item.end)
+        # The name of an engine may come before the identifier.
+        if extra and is_there and extra.value.endswith(values.encode(item.identifier)):
             return item
     return None
 

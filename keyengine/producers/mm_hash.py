@@ -2,7 +2,7 @@
 
 import re
 
-from keyengine.errors import IdentityError, quote
+from keyengine.errors import ConfigError, IdentityError, quote
 from keyengine.producers.base import check_flag
 from keyengine.request import Request
 from keyengine.request.extra_key import ExtraKey
@@ -23,9 +23,14 @@ def is_client_uuid(identifier: str) -> bool:
 class MediaHashProducer:
     name = "mm_hash"
     covers = ("mm",)
+    _engine: str | None = None  # for one that a release pickled
 
-    def __init__(self, *, trust_uuids: bool = False) -> None:
+    def __init__(self, *, trust_uuids: bool = False, engine: str | None = None) -> None:
+        """`engine` says whose ids these are, where several engines have one namespace."""
         self._trust_uuids = check_flag("trust_uuids", trust_uuids)
+        if engine is not None and not (isinstance(engine, str) and engine):
+            raise ConfigError(f"the option engine is {quote(engine)}; give a name, such as 'vllm'")
+        self._engine = engine
 
     def extra_keys(self, request: Request) -> list[ExtraKey]:
         extra_keys = []
@@ -44,5 +49,7 @@ class MediaHashProducer:
                     "[producer.mm_hash]",
                     reason="untrusted_uuid",
                 )
-            extra_keys.append(ExtraKey(item.identifier, item.offset, item.end))
+            # No identifier can spell a list, whoever picks it.
+            value = item.identifier if self._engine is None else (self._engine, item.identifier)
+            extra_keys.append(ExtraKey(value, item.offset, item.end))
         return extra_keys

@@ -102,7 +102,8 @@ def _options(config: Config, name: str) -> dict[str, Any]:
     if name not in BUILT_IN:
         return {}
     accepted = inspect.signature(BUILT_IN[name]).parameters
-    defaults = {option: parameter.default for option, parameter in accepted.items()}
+    # One that is unset is not sent, so a peer that does not know it never meets it needlessly.
+    defaults = {name: each.default for name, each in accepted.items() if each.default is not None}
     spellings = [name, *(each for each in config.producers if _is_path_to(each, name))]
     return defaults | next((config.producer[s] for s in spellings if s in config.producer), {})
 
