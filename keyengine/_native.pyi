@@ -1,4 +1,7 @@
 from collections.abc import Sequence
+from typing import TypeVar
+
+_Key = TypeVar("_Key", bound=tuple[str, bytes, int, int | None])
 
 def kernels() -> tuple[str, ...]:
     """The SHA-256 kernels that this CPU runs, fastest first."""
@@ -24,6 +27,37 @@ def chain(
     /,
 ) -> bytes:
     """The chained digests of `count` windows of `size` bytes, `stride` bytes apart."""
+
+def chunks(
+    kernel: int,
+    root: bytes,
+    packed: bytes | bytearray,
+    chunk_size: int,
+    lookahead: int,
+    extras: Sequence[tuple[str, bytes, int, int | None]],
+    /,
+) -> bytes:
+    """The chained digests of all full chunks, under a list or a tuple of encoded extra keys."""
+
+def digest_rows(
+    kernel: int, head: bytes, data: memoryview, skipped: bytes, /
+) -> tuple[bytes | None, ...]:
+    """SHA-256(head + row), or None, for each byte of `skipped`. The head is under 64 bytes."""
+
+def row_keys(kind: type[_Key], producer: str, rows: tuple[bytes | None, ...], /) -> list[_Key]:
+    """An encoded extra key for each row that is a digest, at its position."""
+
+def spell(digests: bytes, size: int, before: str, after: str, as_number: bool, /) -> list[str]:
+    """Each digest in hex between two ASCII texts. A number has no leading zeros."""
+
+def split(digests: bytes, size: int, /) -> list[bytes]:
+    """Each digest by itself."""
+
+def last_words(digests: bytes, size: int, /) -> list[int]:
+    """The last 8 bytes of each digest, unsigned and big-endian."""
+
+def repeat_each(digests: bytes, size: int, length: int, /) -> bytes:
+    """Each digest repeated until it fills `length` bytes."""
 
 def tuple_step(parent: int, packed: bytes, /) -> int:
     """64-bit CPython's `hash((parent, tokens, ()))`, for a signed 64-bit `parent`."""

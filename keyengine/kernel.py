@@ -11,9 +11,11 @@ except ImportError:
     native = None  # type: ignore[assignment]
 
 _DESCRIPTIONS = {
+    "avx512+sha-ni+overlap": "C extension, SHA-256 in 16 AVX-512 lanes, overlapped with SHA-NI",
     "avx512+sha-ni": "C extension, SHA-256 in 16 AVX-512 lanes, chained with SHA-NI",
     "avx512": "C extension, SHA-256 in 16 AVX-512 lanes",
     "sha-ni": "C extension, SHA-256 with interleaved SHA-NI",
+    "arm-sha2": "C extension, SHA-256 with Arm's SHA-2 instructions",
     "hashlib": "C extension packs tokens, hashlib hashes them",
     "python": "pure Python, no C extension",
 }

@@ -10,6 +10,7 @@ from typing import Protocol, Self, overload
 from msgspec import Struct
 from msgspec.structs import replace
 
+from keyengine._util.digests import last_words, spell, split
 from keyengine.errors import KeyFormatError, quote
 from keyengine.request import values
 from keyengine.request.limits import check_position, check_text
@@ -209,35 +210,44 @@ class Keys(Sequence[CacheEngineKey]):
             return list(self._cuts)
         return list(pairwise([*range(0, self._end, self._cuts), self._end]))
 
-    def digest_list(self) -> list[bytes]:
-        """The digest of every key."""
-        digests = self.digests
-        return [digests[at : at + self._size] for at in range(0, len(digests), self._size)]
+    def digest_list(self, start: int = 0) -> list[bytes]:
+        """The digest of every key from number `start` on."""
+        return split(self._digests_of(check_position("start", start), len(self)), self._size)
 
     def event_hashes(self) -> list[int]:
         """For every key, the integer that names its block in vLLM's KV events.
 
         It is the digest's last 8 bytes, unsigned and big-endian.
         """
-        return [int.from_bytes(digest[-8:]) for digest in self.digest_list()]
+        return last_words(self.digests, self._size)
 
     def texts(self) -> list[str]:
         """The text of every key; quicker than `str` on each."""
-        prefix = self.scope.prefix
-        return [prefix + digest for digest in self.digests.hex(" ", self._size).split()]
+        return spell(self.digests, self._size, self.scope.prefix)
 
     def for_shard(
         self, worker_id: int | None = None, layer: int | None = None, group: int | None = None
     ) -> "Keys":
         """The same chunks on another rank, layer or KV group. Nothing is hashed again."""
         scope = self.scope.for_shard(worker_id, layer, group)
-        return Keys(scope, self._size, self.digests, b"", self._cuts, self._end)
+        keys = Keys(scope, self._size, self._settled, self._last, self._cuts, self._end)
+        keys._count = self._count  # a tracker's buffer may have grown since
+        return keys
 
     def prefix(self, count: int) -> "Keys":
         """The first `count` keys, or all if there are fewer."""
-        spans = self.spans[: check_position("the count of keys", count)]
-        digests = self.digests[: len(spans) * self._size]
+        count = min(check_position("the count of keys", count), len(self))
+        digests = self._digests_of(0, count)
+        cuts = self._cuts
+        if isinstance(cuts, int):
+            return Keys(self.scope, self._size, digests, b"", cuts, min(count * cuts, self._end))
+        spans = cuts[:count]
         return Keys(self.scope, self._size, digests, b"", spans, end_of(spans))
+
+    def _digests_of(self, start: int, stop: int) -> bytes:
+        """Those of the keys [start, stop), at a cost that the other keys do not add to."""
+        settled = bytes(self._settled[start * self._size : min(stop, self._count) * self._size])
+        return settled + self._last if start <= self._count < stop else settled
 
     def __len__(self) -> int:
         return self._count + bool(self._last)

@@ -1,95 +1,90 @@
 /* key = SHA-256(previous key || SHA-256(window) || extras), for evenly spaced windows. */
 #include "native.h"
 
-typedef struct {
-    const uint8_t *data;
-    size_t size;
-    Py_ssize_t window;
-} extras;
+enum { TOKEN_BYTES = 4 };
 
-typedef struct {
-    const ke_kernel *kernel;
-    const uint8_t *parent, *data;
-    size_t stride, size, count;
-    const extras *next_extras; /* ordered by window, ended by window -1 */
-} job;
-
-static void run_chain(job work, uint8_t *out) {
-    uint8_t leaves[KE_LANES * KE_DIGEST], link[KE_BLOCK];
-    uint8_t bare_padding[2 * KE_BLOCK], tail[2 * KE_BLOCK];
-    ke_pad(NULL, KE_BLOCK, bare_padding);
-    memcpy(link, work.parent, KE_DIGEST);
-    for (size_t i = 0; i < work.count; i++) {
-        if (i % KE_LANES == 0)
-            work.kernel->leaves(work.data + i * work.stride, work.stride, work.size,
-                                Py_MIN(work.count - i, (size_t)KE_LANES), leaves);
-        memcpy(link + KE_DIGEST, leaves + i % KE_LANES * KE_DIGEST, KE_DIGEST);
-        ke_run runs[3] = {{link, 1}, {bare_padding, 1}};
-        int run_count = 2;
-        if (work.next_extras->window == (Py_ssize_t)i) {
-            const extras *own = work.next_extras++;
-            size_t whole = own->size / KE_BLOCK;
-            size_t padded = ke_pad(own->data + whole * KE_BLOCK, KE_BLOCK + own->size, tail);
-            runs[1] = (ke_run){own->data, whole};
-            runs[run_count++] = (ke_run){tail, padded};
-        }
-        work.kernel->digest(runs, run_count, link);
-        memcpy(out + i * KE_DIGEST, link, KE_DIGEST);
-    }
+static PyObject *digests_of(const ke_kernel *kernel, PyObject *parent, ke_windows windows,
+                            const ke_extras *extras) {
+    if (!PyBytes_Check(parent) || PyBytes_GET_SIZE(parent) != KE_DIGEST)
+        return PyErr_Format(PyExc_ValueError, "the parent must be a digest");
+    PyObject *digests = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)windows.count * KE_DIGEST);
+    if (!digests || !windows.count)
+        return digests;
+    /* A link costs about as much as 256 bytes of leaves. */
+    int is_long = windows.size + 256 >= KE_RELEASE_GIL_BYTES / windows.count;
+    PyThreadState *thread = is_long ? PyEval_SaveThread() : NULL;
+    ke_hash_chain(kernel, (const uint8_t *)PyBytes_AS_STRING(parent), windows, extras,
+                  (uint8_t *)PyBytes_AS_STRING(digests));
+    if (thread)
+        PyEval_RestoreThread(thread);
+    return digests;
 }
 
 /* The tuples are immutable and the caller holds them, so the pointers outlive the GIL's release. */
-static extras *read_extras(PyObject *pairs, Py_ssize_t windows) {
+static ke_extras *read_extras(PyObject *pairs, Py_ssize_t windows) {
+    if (!PyTuple_Check(pairs))
+        return (ke_extras *)PyErr_Format(PyExc_TypeError, "extras must be a tuple");
     Py_ssize_t count = PyTuple_GET_SIZE(pairs), last = -1;
-    extras *all = PyMem_New(extras, count + 1);
+    ke_extras *all = PyMem_New(ke_extras, count + 1);
     if (!all)
-        return (extras *)PyErr_NoMemory();
+        return (ke_extras *)PyErr_NoMemory();
     for (Py_ssize_t i = 0; i < count; i++) {
         PyObject *pair = PyTuple_GET_ITEM(pairs, i), *bytes;
-        if (!PyTuple_Check(pair) || !PyArg_ParseTuple(pair, "nS", &all[i].window, &bytes) ||
-            all[i].window <= last || all[i].window >= windows) {
+        Py_ssize_t window;
+        if (!PyTuple_Check(pair) || !PyArg_ParseTuple(pair, "nS", &window, &bytes) ||
+            window <= last || window >= windows) {
             PyErr_SetString(PyExc_ValueError, "extras must be (window, bytes) in rising order");
             PyMem_Free(all);
             return NULL;
         }
-        last = all[i].window;
-        all[i].data = (const uint8_t *)PyBytes_AS_STRING(bytes);
-        all[i].size = (size_t)PyBytes_GET_SIZE(bytes);
+        last = window;
+        all[i] = (ke_extras){(const uint8_t *)PyBytes_AS_STRING(bytes),
+                             (size_t)PyBytes_GET_SIZE(bytes), (size_t)window};
     }
-    all[count].window = -1;
+    all[count].window = (size_t)windows;
     return all;
 }
 
-PyObject *ke_chain(PyObject *Py_UNUSED(module), PyObject *args) {
-    int kernel;
+PyObject *ke_chain(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t given) {
+    const ke_kernel *kernel;
+    Py_ssize_t sizes[4];
     Py_buffer data;
-    Py_ssize_t start, stride, size, count;
-    PyObject *parent, *pairs, *digests = NULL;
-    extras *all = NULL;
-    if (!PyArg_ParseTuple(args, "iSy*nnnnO!", &kernel, &parent, &data, &start, &stride, &size,
-                          &count, &PyTuple_Type, &pairs))
+    if (!ke_has_arguments(given, 8) || !(kernel = ke_read_kernel(args[0])) ||
+        !ke_read_sizes(args + 3, 4, sizes) || PyObject_GetBuffer(args[2], &data, PyBUF_SIMPLE) < 0)
         return NULL;
-    if (kernel < 0 || kernel >= ke_kernel_count || PyBytes_GET_SIZE(parent) != KE_DIGEST ||
-        start < 0 || start > data.len || stride < 4 || size < 4 || size % 4 || count < 1 ||
-        size > data.len - start || count - 1 > (data.len - start - size) / stride) {
-        PyErr_SetString(PyExc_ValueError, "no such kernel, or windows outside the data");
-        goto done;
+    Py_ssize_t start = sizes[0], stride = sizes[1], size = sizes[2], count = sizes[3];
+    PyObject *digests = NULL;
+    ke_extras *extras = NULL;
+    if (start > data.len || stride < TOKEN_BYTES || size < TOKEN_BYTES || size % TOKEN_BYTES ||
+        count < 1 || size > data.len - start || count - 1 > (data.len - start - size) / stride) {
+        PyErr_SetString(PyExc_ValueError, "windows outside the data");
+    } else if ((extras = read_extras(args[7], count))) {
+        ke_windows windows = {(const uint8_t *)data.buf + start, stride, size, count};
+        digests = digests_of(kernel, args[1], windows, extras);
     }
-    if (!(all = read_extras(pairs, count)) ||
-        !(digests = PyBytes_FromStringAndSize(NULL, count * KE_DIGEST)))
-        goto done;
+    PyMem_Free(extras);
+    PyBuffer_Release(&data);
+    return digests;
+}
 
-    job work = {&ke_kernels[kernel], (const uint8_t *)PyBytes_AS_STRING(parent),
-                (const uint8_t *)data.buf + start, (size_t)stride, (size_t)size, (size_t)count,
-                all};
-    /* A link costs about as much as a kibibyte of leaves. */
-    int is_long = size + 1024 >= KE_RELEASE_GIL_BYTES / count;
-    PyThreadState *thread = is_long ? PyEval_SaveThread() : NULL;
-    run_chain(work, (uint8_t *)PyBytes_AS_STRING(digests));
-    if (thread)
-        PyEval_RestoreThread(thread);
-done:
-    PyMem_Free(all);
+PyObject *ke_chunks(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t given) {
+    const ke_kernel *kernel;
+    Py_ssize_t sizes[2];
+    Py_buffer data;
+    if (!ke_has_arguments(given, 6) || !(kernel = ke_read_kernel(args[0])) ||
+        !ke_read_sizes(args + 3, 2, sizes))
+        return NULL;
+    Py_ssize_t chunk_size = sizes[0], lookahead = sizes[1];
+    if (!chunk_size)
+        return PyErr_Format(PyExc_ValueError, "a chunk has at least one token");
+    if (PyObject_GetBuffer(args[2], &data, PyBUF_SIMPLE) < 0)
+        return NULL;
+    Py_ssize_t count = Py_MAX(data.len / TOKEN_BYTES - lookahead, 0) / chunk_size;
+    ke_windows windows = {data.buf, (size_t)chunk_size * TOKEN_BYTES,
+                          ((size_t)chunk_size + (size_t)lookahead) * TOKEN_BYTES, count};
+    ke_extras *extras = ke_bind(args[5], chunk_size, lookahead, count);
+    PyObject *digests = extras ? digests_of(kernel, args[1], windows, extras) : NULL;
+    PyMem_Free(extras);
     PyBuffer_Release(&data);
     return digests;
 }

@@ -1,11 +1,7 @@
-/* Constants, padding, the plain C compression, and the choice of kernel. */
+/* Constants, padding and the plain C compression. */
 #include "sha256.h"
 
 #include <string.h>
-
-#ifdef KE_X86
-#include <cpuid.h>
-#endif
 
 const uint32_t ke_round_constants[64] = {
     0x428a2f98, 0x71374491, 0xb5c0fbcf, 0xe9b5dba5, 0x3956c25b, 0x59f111f1, 0x923f82a4, 0xab1c5ed5,
@@ -22,12 +18,13 @@ const uint32_t ke_initial_state[8] = {
     0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a, 0x510e527f, 0x9b05688c, 0x1f83d9ab, 0x5be0cd19,
 };
 
-size_t ke_pad(const uint8_t *rest, uint64_t total, uint8_t out[2 * KE_BLOCK]) {
+size_t ke_pad(uint64_t total, uint8_t out[2 * KE_BLOCK]) {
     size_t used = total % KE_BLOCK;
     size_t blocks = used < KE_BLOCK - 8 ? 1 : 2;
-    memset(out, 0, 2 * KE_BLOCK);
-    if (used)
-        memcpy(out, rest, used);
+    /* In halves, since compilers clear 128 bytes with a string instruction that starts slowly. */
+    memset(out, 0, KE_BLOCK);
+    if (blocks == 2)
+        memset(out + KE_BLOCK, 0, KE_BLOCK);
     out[used] = 0x80;
     for (int i = 0; i < 8; i++)
         out[blocks * KE_BLOCK - 1 - i] = (uint8_t)((total * 8) >> (8 * i));
@@ -36,19 +33,25 @@ size_t ke_pad(const uint8_t *rest, uint64_t total, uint8_t out[2 * KE_BLOCK]) {
 
 static inline uint32_t rotate(uint32_t x, int by) { return x >> by | x << (32 - by); }
 
-static void compress(uint32_t state[8], const uint8_t *block) {
-    uint32_t w[64];
-    for (int t = 0; t < 16; t++, block += 4)
-        w[t] = (uint32_t)block[0] << 24 | block[1] << 16 | block[2] << 8 | block[3];
+void ke_schedule(const uint8_t *block, uint32_t words[64]) {
+    for (int t = 0; t < 16; t++)
+        words[t] = ke_big_endian_word(block + 4 * t);
     for (int t = 16; t < 64; t++) {
-        uint32_t far = w[t - 15], near = w[t - 2];
-        w[t] = w[t - 16] + w[t - 7] + (rotate(far, 7) ^ rotate(far, 18) ^ far >> 3) +
-               (rotate(near, 17) ^ rotate(near, 19) ^ near >> 10);
+        uint32_t far = words[t - 15], near = words[t - 2];
+        words[t] = words[t - 16] + words[t - 7] + (rotate(far, 7) ^ rotate(far, 18) ^ far >> 3) +
+                   (rotate(near, 17) ^ rotate(near, 19) ^ near >> 10);
     }
+    for (int t = 0; t < 64; t++)
+        words[t] += ke_round_constants[t];
+}
+
+static void compress(uint32_t state[8], const uint8_t *block) {
+    uint32_t words[64];
+    ke_schedule(block, words);
     uint32_t a = state[0], b = state[1], c = state[2], d = state[3];
     uint32_t e = state[4], f = state[5], g = state[6], h = state[7];
     for (int t = 0; t < 64; t++) {
-        uint32_t low = h + ke_round_constants[t] + w[t] + (g ^ (e & (f ^ g))) +
+        uint32_t low = h + words[t] + (g ^ (e & (f ^ g))) +
                        (rotate(e, 6) ^ rotate(e, 11) ^ rotate(e, 25));
         uint32_t high = (b ^ ((a ^ b) & (b ^ c))) + (rotate(a, 2) ^ rotate(a, 13) ^ rotate(a, 22));
         h = g, g = f, f = e, e = d + low;
@@ -59,42 +62,22 @@ static void compress(uint32_t state[8], const uint8_t *block) {
         state[i] += worked[i];
 }
 
-/* Only links the chain on CPUs that have AVX-512 but no SHA-NI. */
-void ke_digest_scalar(const ke_run *runs, int run_count, uint8_t *out) {
+static void digest_of(const ke_batch *batch, size_t message, uint8_t *out) {
     uint32_t state[8];
     memcpy(state, ke_initial_state, sizeof state);
-    for (int r = 0; r < run_count; r++)
-        for (size_t b = 0; b < runs[r].blocks; b++)
-            compress(state, runs[r].data + b * KE_BLOCK);
+    for (const ke_run *run = batch->runs; run < batch->runs + KE_RUNS; run++)
+        for (size_t block = 0; block < run->blocks; block++)
+            compress(state, run->data + message * run->stride + block * KE_BLOCK);
     for (int i = 0; i < KE_DIGEST; i++)
         out[i] = (uint8_t)(state[i / 4] >> (24 - 8 * (i % 4)));
 }
 
-#ifdef KE_X86
-/* Sixteen lanes cost the same however few are filled; SHA-NI wins until about half are. */
-static void leaves_mixed(const uint8_t *data, size_t stride, size_t size, size_t count,
-                         uint8_t *out) {
-    (count <= 9 ? ke_leaves_shani : ke_leaves_avx512)(data, stride, size, count, out);
-}
-#endif
+/* Links the chain on CPUs that have AVX-512 but no SHA-NI. */
+void ke_digest_scalar(const ke_batch *batch, uint8_t *out) { digest_of(batch, 0, out); }
 
-int ke_detect_kernels(ke_kernel out[KE_MAX_KERNELS]) {
-    int found = 0;
-#ifdef KE_X86
-    unsigned eax, ebx, ecx, edx;
-    __builtin_cpu_init();
-    /* The builtin also asks whether the OS saves the wide registers. */
-    int avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
-    int shani = __builtin_cpu_supports("sse4.1") &&
-                __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (ebx & bit_SHA);
-    if (avx512 && shani)
-        out[found++] = (ke_kernel){"avx512+sha-ni", leaves_mixed, ke_digest_shani};
-    if (avx512)
-        out[found++] = (ke_kernel){"avx512", ke_leaves_avx512, ke_digest_scalar};
-    if (shani)
-        out[found++] = (ke_kernel){"sha-ni", ke_leaves_shani, ke_digest_shani};
-#else
-    (void)out;
-#endif
-    return found;
+/* Slower than hashlib. It only judges the other kernels. */
+void ke_batch_scalar(const ke_batch *batch, uint8_t *out, ke_links *links) {
+    (void)links;
+    for (size_t message = 0; message < batch->count; message++)
+        digest_of(batch, message, out + message * KE_DIGEST);
 }

@@ -1,7 +1,8 @@
 """Binds each embedding row to its position."""
 
-from keyengine.request import Request
-from keyengine.request.extra_key import ExtraKey
+from keyengine.kernel import PACKS_IN_C, native
+from keyengine.request import Request, values
+from keyengine.request.extra_key import EncodedKey, ExtraKey
 
 
 class PromptEmbedsProducer:
@@ -17,4 +18,14 @@ class PromptEmbedsProducer:
             ExtraKey(row, position, position + 1)
             for position, row in enumerate(embeds.rows)
             if row is not None
+        ]
+
+    def encoded_keys(self, request: Request) -> list[EncodedKey]:
+        """What `extra_keys` gives, ready to be hashed."""
+        embeds = request.prompt_embeds
+        if PACKS_IN_C and embeds is not None:
+            return native.row_keys(EncodedKey, self.name, embeds.rows)
+        return [
+            EncodedKey(self.name, values.encode(key.value), key.start, key.end)
+            for key in self.extra_keys(request)
         ]

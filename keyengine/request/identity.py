@@ -1,15 +1,14 @@
 """The parts of a request that change its KV without changing its tokens."""
 
-import hashlib
 from typing import Any, Self
 
 from msgspec import Struct
 from msgspec.structs import force_setattr
 
 from keyengine.errors import RequestError
-from keyengine.request import values
 from keyengine.request.arrays import read_array
 from keyengine.request.limits import check_position, check_text, check_token_count
+from keyengine.request.rows import digest_rows
 
 
 class Media(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -67,23 +66,19 @@ class PromptEmbeds(Struct, frozen=True, forbid_unknown_fields=True):
     @classmethod
     def from_array(cls, embeddings: Any, is_token_ids: Any = None) -> Self:
         """Digest a (positions, hidden) array. Rows where `is_token_ids` is true are not read."""
-        dtype, shape, data = read_array(embeddings, "prompt_embeds")
+        array = read_array(embeddings, "prompt_embeds")
+        shape = array.shape
         if len(shape) != 2 or not shape[1]:
             raise RequestError(f"prompt_embeds has shape {shape}; pass (positions, hidden size)")
         check_token_count(shape[0])
-        mask = [False] * shape[0] if is_token_ids is None else _read_mask(is_token_ids, shape[0])
-        width = len(data) // max(shape[0], 1)
-        head = hashlib.sha256(values.encode(["keyengine/2/row", dtype, shape[1]]))
-        rows: list[bytes | None] = [None] * shape[0]
-        for position, is_token in enumerate(mask):
-            if not is_token:
-                row = head.copy()
-                row.update(data[position * width : (position + 1) * width])
-                rows[position] = row.digest()
-        return cls(tuple(rows))
+        mask = bytes(shape[0]) if is_token_ids is None else _read_mask(is_token_ids, shape[0])
+        embeds = cls(())
+        # These rows need no check, which costs as much as hashing a narrow one.
+        force_setattr(embeds, "rows", digest_rows(array, mask))
+        return embeds
 
 
-def _read_mask(mask: Any, positions: int) -> list[Any]:
+def _read_mask(mask: Any, positions: int) -> bytes:
     flags = mask.tolist() if hasattr(mask, "tolist") else mask
     if not isinstance(flags, list | tuple) or any(flag not in (0, 1) for flag in flags):
         raise RequestError("is_token_ids is not a flat sequence of booleans; pass one for each row")
@@ -92,4 +87,4 @@ def _read_mask(mask: Any, positions: int) -> list[Any]:
             f"is_token_ids has {len(flags)} entries and prompt_embeds {positions} rows; "
             "pass one for each row"
         )
-    return list(flags)
+    return bytes(map(bool, flags))

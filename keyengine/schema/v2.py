@@ -56,6 +56,28 @@ class Hasher:
         self.digest_size = len(self.root)
         self.namespace_id = _sha256(preimage).hex()[:_ID_DIGITS]
 
+    def chunks(
+        self, packed: Packed, chunk_size: int, lookahead: int, extras: Sequence[EncodedKey]
+    ) -> bytes:
+        """The digests of all full chunks, from the root. `extras` is a list or a tuple."""
+        if self._kernel is not None:
+            return native.chunks(self._kernel, self.root, packed, chunk_size, lookahead, extras)
+        return self._chunks_bound_in_python(packed, chunk_size, lookahead, extras)
+
+    def _chunks_bound_in_python(
+        self, packed: Packed, chunk_size: int, lookahead: int, extras: Sequence[EncodedKey]
+    ) -> bytes:
+        count = max(len(packed) // TOKEN_BYTES - lookahead, 0) // chunk_size
+        if not count:
+            return b""
+        records: dict[int, list[bytes]] = {}
+        for extra in extras:
+            chunk = max(extra.start - lookahead, 0) // chunk_size
+            if chunk < count:
+                records.setdefault(chunk, []).append(record(extra, chunk * chunk_size))
+        joined = tuple((chunk, b"".join(sorted(records[chunk]))) for chunk in sorted(records))
+        return self.chain(self.root, packed, 0, chunk_size, chunk_size + lookahead, count, joined)
+
     def chain(
         self,
         parent: bytes,

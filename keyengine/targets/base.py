@@ -4,8 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from keyengine._util.digests import spell
 from keyengine.config import Config
 from keyengine.key import KeyChain, Keys, Scope
+
+# No other part of a name has as many hex digits in a row.
+_SAMPLE = b"\xff" * 32
 
 
 class Shard(NamedTuple):
@@ -19,11 +23,13 @@ class Shard(NamedTuple):
 class Target(ABC):
     """Splits a stored name into a hash, the same on all shards, and the scope that spells it."""
 
+    _hash_is_number = False  # then it is spelled without leading zeros
+
     def __init__(self, config: Config) -> None:
         self._config = config
 
     def hashes(self, keys: Keys) -> list[bytes]:
-        return [key.digest for key in keys]
+        return keys.digest_list()
 
     @abstractmethod
     def speller(self, scope: Scope) -> Callable[[bytes], str]:
@@ -35,7 +41,15 @@ class Target(ABC):
             return texts_by_shard(chain, shards)  # a legacy key is LMCache's own name
         hashes = self.hashes(chain)
         spellers = [self.speller(chain.scope.for_shard(*shard)) for shard in shards]
-        return [list(map(spell, hashes)) for spell in spellers]
+        return [self._spell_all(hashes, speller) for speller in spellers]
+
+    def _spell_all(self, hashes: list[bytes], speller: Callable[[bytes], str]) -> list[str]:
+        if not hashes:
+            return []
+        # A speller puts the same text around every hash, so one sample tells how to spell all.
+        before, _, after = speller(_SAMPLE).partition(_SAMPLE.hex())
+        size = len(hashes[0])
+        return spell(b"".join(hashes), size, before, after, as_number=self._hash_is_number)
 
 
 def texts_by_shard(chain: KeyChain, shards: Sequence[Shard]) -> list[list[str]]:

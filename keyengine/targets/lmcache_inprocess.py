@@ -13,6 +13,8 @@ from keyengine.targets.base import Target
 
 
 class InProcessTarget(Target):
+    _hash_is_number = True
+
     def speller(self, scope: Scope) -> Callable[[bytes], str]:
         dtype = dtype_spelling(self._config.kv_dtype)
         ours = LMCacheScope(
@@ -43,7 +45,7 @@ def address_of(chain: KeyChain) -> InProcessAddress:
 
 @address_of.register
 def _address_of_keys(chain: Keys) -> InProcessAddress:
-    hashes = [int.from_bytes(key.digest) for key in chain]
+    hashes = list(map(int.from_bytes, chain.digest_list()))
     return InProcessAddress(model_name(chain.scope), hashes, chain.spans, {})
 
 

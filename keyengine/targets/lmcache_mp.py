@@ -1,11 +1,13 @@
 """The target "lmcache-mp": the name that a stock MP server gives to our carrier tokens."""
 
+from array import array
 from collections.abc import Callable
 from functools import singledispatch
 from typing import NamedTuple
 
+from keyengine._util.digests import repeat_each
 from keyengine.config import Config, LegacyConfig
-from keyengine.errors import ConfigError
+from keyengine.errors import ConfigError, KeyFormatError
 from keyengine.key import ABSENT, SCHEMA, KeyChain, Keys, Scope
 from keyengine.legacy.keys import LegacyKeys
 from keyengine.legacy.lmcache_hash import chunk_hasher
@@ -19,8 +21,11 @@ class MPTarget(Target):
         super().__init__(config)
         server = config.legacy if config.legacy.path == "mp" else LegacyConfig(path="mp")
         self._server_hasher = chunk_hasher(server)
+        self._is_blake3 = server.algorithm == "blake3"
 
     def hashes(self, keys: Keys) -> list[bytes]:
+        if self._is_blake3:
+            return self._blake3_hashes(keys)
         tokens = carrier_tokens(keys, self._config.chunk_size)
         size = self._config.chunk_size * TOKEN_BYTES
         parent, step = self._server_hasher
@@ -28,6 +33,22 @@ class MPTarget(Target):
         for at in range(0, len(tokens), size):
             parent = step(parent, tokens[at : at + size])
             assert isinstance(parent, bytes)
+            hashes.append(parent)
+        return hashes
+
+    def _blake3_hashes(self, keys: Keys) -> list[bytes]:
+        """The server reads tokens as big-endian. Turning the digests spares turning each chunk."""
+        from blake3 import blake3
+
+        words = array("I", keys.digests)
+        words.byteswap()
+        size = self._config.chunk_size * TOKEN_BYTES
+        tokens = _repeated(words.tobytes(), len(keys), size)
+        parent = self._server_hasher.root
+        assert isinstance(parent, bytes)
+        hashes = []
+        for at in range(0, len(tokens), size):
+            parent = blake3(parent + tokens[at : at + size]).digest()
             hashes.append(parent)
         return hashes
 
@@ -47,13 +68,21 @@ def model_name(scope: Scope) -> str:
 
     It knows only the model names that its workers registered, so the tenant travels as the salt.
     """
+    if scope.layer is not None:
+        raise KeyFormatError(
+            f"the keys name layer {scope.layer}, but an LMCache MP server stores a chunk with all "
+            "its layers; leave the layer out, or choose another target"
+        )
     return f"ke{SCHEMA}.{scope.namespace}.{ABSENT}.{scope.layout or ABSENT}"
 
 
 def carrier_tokens(keys: Keys, chunk_size: int) -> bytes:
     """Packed tokens in which each chunk repeats its own digest, for a server that hashes tokens."""
-    size = chunk_size * TOKEN_BYTES
-    return b"".join([(key.digest * -(-size // len(key.digest)))[:size] for key in keys])
+    return _repeated(keys.digests, len(keys), chunk_size * TOKEN_BYTES)
+
+
+def _repeated(digests: bytes, count: int, size: int) -> bytes:
+    return repeat_each(digests, len(digests) // count, size) if count else b""
 
 
 class MPAddress(NamedTuple):

@@ -1,6 +1,5 @@
 """Every kernel that this CPU has, against hashlib. The sanitizer run uses this file too."""
 
-import hashlib
 import itertools
 import json
 import random
@@ -12,12 +11,12 @@ from array import array
 
 import pytest
 
+from core.kernel_checks import CHECKS, PARENT
 from core.vector_cases import VECTORS
 from keyengine import kernel
 from support import run_cli, skip_unless
 
 KERNELS = list(enumerate(kernel.AVAILABLE[:-2]))
-PARENT = bytes(range(32))
 
 
 @pytest.fixture
@@ -26,36 +25,14 @@ def native():
     return kernel.native
 
 
-def with_hashlib(data, start, stride, size, count, extras):
-    digests, parent = [], PARENT
-    for window in range(count):
-        leaf = hashlib.sha256(data[start + window * stride :][:size]).digest()
-        parent = hashlib.sha256(parent + leaf + dict(extras).get(window, b"")).digest()
-        digests.append(parent)
-    return b"".join(digests)
-
-
+@pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize(("index", "name"), KERNELS)
-def test_every_window_size_and_lane_count(native, index, name):
-    rng = random.Random(0)
-    for size in (*range(4, 204, 4), 1024):
-        for count in (*range(1, 20), 32, 33):
-            start, stride = rng.randrange(3), rng.choice([4, size, size + 8])
-            # No slack after the last window, so that the sanitizer sees a read past it.
-            data = rng.randbytes(start + (count - 1) * stride + size)
-            arguments = (data, start, stride, size, count, ())
-            assert native.chain(index, PARENT, *arguments) == with_hashlib(*arguments), (
-                size,
-                count,
-            )
+def test_against_hashlib(native, index, name, check):
+    check(native, index)
 
 
-@pytest.mark.parametrize(("index", "name"), KERNELS)
-def test_extras_of_every_length(native, index, name):
-    rng = random.Random(1)
-    extras = tuple((2 * length, rng.randbytes(length)) for length in range(200))
-    arguments = (rng.randbytes(400 * 64), 0, 64, 64, 400, extras)
-    assert native.chain(index, PARENT, *arguments) == with_hashlib(*arguments)
+def test_no_kernel_fails_its_check_at_import(native):
+    subprocess.run([sys.executable, "-P", "-W", "error", "-c", "import keyengine"], check=True)
 
 
 @pytest.mark.parametrize(

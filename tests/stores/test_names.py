@@ -2,8 +2,10 @@
 
 import pytest
 
-from keyengine import Request
+from keyengine import KeyFormatError, Request
+from keyengine.legacy.lmcache_hash import chunk_hasher
 from keyengine.stores import read_name
+from keyengine.targets import lmcache_mp, target_of
 from support import make_engine
 
 NAMES = {
@@ -34,3 +36,34 @@ def test_the_spelling_of_each_target(target):
 def test_a_name_reads_back_with_its_group(target):
     scope = read_name(NAMES[target]).scope
     assert (scope.group, scope.worker_id, scope.world_size) == (10, 1, 2)
+
+
+@pytest.mark.parametrize("target", NAMES)
+@pytest.mark.parametrize("settings", [{}, {"hash": "xxh3_128", "trusted_clients": True}])
+def test_a_whole_chain_is_spelled_as_each_of_its_keys(target, settings):
+    engine = make_engine(**settings, chunk_size=9, target=target)
+    keys = engine.keys(Request(range(9000), cache_salt="acme"))
+    assert any(key.digest[0] == 0 for key in keys)  # in-process names drop leading zeros
+    spelling = target_of(engine.config)
+    expected = list(map(spelling.speller(keys.scope), spelling.hashes(keys)))
+    assert engine.stored_names(keys) == expected
+    assert engine.stored_names(keys.prefix(0)) == []
+
+
+@pytest.mark.parametrize("chunk_size", [8, 11, 256])
+def test_an_mp_name_is_the_server_s_hash_of_the_carrier_tokens(chunk_size):
+    engine = make_engine(chunk_size=chunk_size, target="lmcache-mp", legacy={"path": "mp"})
+    keys = engine.keys(Request(range(3 * chunk_size)))
+    parent, step = chunk_hasher(engine.config.legacy)
+    for key, name in zip(keys, engine.stored_names(keys), strict=True):
+        parent = step(parent, (key.digest * chunk_size)[: 4 * chunk_size])
+        assert name.endswith(f"@{parent.hex()}")
+
+
+def test_layers_never_share_an_mp_name():
+    engine = make_engine(chunk_size=8, target="lmcache-mp")
+    keys = engine.keys(Request(range(8))).for_shard(layer=0)
+    with pytest.raises(KeyFormatError, match="layer 0"):
+        engine.stored_names(keys)
+    with pytest.raises(KeyFormatError, match="layer 0"):
+        lmcache_mp.address_of(keys, 8)
