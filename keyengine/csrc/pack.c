@@ -2,14 +2,10 @@
 #include "native.h"
 
 #ifdef __GNUC__
-#define PREFETCH __builtin_prefetch
 #define UNLIKELY(condition) __builtin_expect(condition, 0)
 #else
-#define PREFETCH(address) ((void)0)
 #define UNLIKELY(condition) (condition)
 #endif
-
-enum { PREFETCH_DISTANCE = 64 };
 
 static inline void store_token(uint8_t *out, uint32_t token) {
 #if PY_LITTLE_ENDIAN
@@ -33,12 +29,9 @@ static inline uint64_t int_value(PyObject *number) {
     return (uint64_t)PyLong_AsLongLongAndOverflow(number, &overflow);
 }
 
-/* The ints lie all over the heap, so each is asked for `ahead` items before it is read. */
-static inline int pack_items(PyObject **items, Py_ssize_t count, int ahead, uint8_t *out) {
-#pragma GCC unroll 8
+static inline int pack_items(PyObject **items, Py_ssize_t count, uint8_t *out) {
+#pragma GCC unroll 4
     for (Py_ssize_t i = 0; i < count; i++) {
-        if (ahead)
-            PREFETCH(items[i + ahead]);
         if (UNLIKELY(!PyLong_CheckExact(items[i])))
             return 0;
         uint64_t token = int_value(items[i]);
@@ -47,6 +40,49 @@ static inline int pack_items(PyObject **items, Py_ssize_t count, int ahead, uint
         store_token(out + 4 * i, (uint32_t)token);
     }
     return 1;
+}
+
+enum { GROUP = 8 };
+
+/* It reads an int's fields, so it is kept to the releases whose layout is known. */
+#if defined(KE_X86) && PYLONG_BITS_IN_DIGIT == 30 && PY_VERSION_HEX < 0x030F0000
+#include <emmintrin.h>
+
+#if PY_VERSION_HEX >= 0x030C0000
+enum { DIGIT_AT = offsetof(PyLongObject, long_value.ob_digit), ONE_DIGIT = 8, IMMORTAL = 4 };
+#else
+enum { DIGIT_AT = offsetof(PyLongObject, ob_digit), ONE_DIGIT = 1, IMMORTAL = 0 };
+#endif
+
+/* Packs a group if all are positive ints of one digit. Loads bound this loop, so one load takes an
+ * int's size and first digit, which every int has: the words (unused, size, size, digit). */
+static inline int pack_small_ints(PyObject **items, uint8_t *out) {
+    __m128i ints[GROUP], differences = _mm_setzero_si128();
+#pragma GCC unroll 8
+    for (int i = 0; i < GROUP; i++) {
+        if (UNLIKELY(!PyLong_CheckExact(items[i])))
+            return 0;
+        ints[i] = _mm_loadu_si128((const __m128i *)((const char *)items[i] + DIGIT_AT - 12));
+        differences |= ints[i] ^ _mm_setr_epi32(0, ONE_DIGIT, 0, 0);
+    }
+#pragma GCC unroll 2
+    for (int i = 0; i < GROUP; i += 4)
+        _mm_storeu_si128((__m128i *)(out + 4 * i),
+                         _mm_unpackhi_epi64(_mm_unpackhi_epi32(ints[i], ints[i + 1]),
+                                            _mm_unpackhi_epi32(ints[i + 2], ints[i + 3])));
+    return !(_mm_cvtsi128_si64(_mm_srli_si128(differences, 4)) & ~(int64_t)IMMORTAL);
+}
+#else
+#define pack_small_ints(items, out) 0
+#endif
+
+static int pack_all(PyObject **items, Py_ssize_t count, uint8_t *out) {
+    Py_ssize_t at = 0;
+    for (; at + GROUP <= count; at += GROUP)
+        if (UNLIKELY(!pack_small_ints(items + at, out + 4 * at)) &&
+            !pack_items(items + at, GROUP, out + 4 * at))
+            return 0;
+    return pack_items(items + at, count - at, out + 4 * at);
 }
 
 PyObject *ke_pack_ints(PyObject *Py_UNUSED(module), PyObject *sequence) {
@@ -59,11 +95,7 @@ PyObject *ke_pack_ints(PyObject *Py_UNUSED(module), PyObject *sequence) {
     /* No Python code runs from here on, so the list cannot change under us. */
     PyObject **items = PySequence_Fast_ITEMS(sequence);
     uint8_t *out = (uint8_t *)PyBytes_AS_STRING(packed);
-    if (!count)
-        return packed;
-    Py_ssize_t early = count > PREFETCH_DISTANCE ? count - PREFETCH_DISTANCE : 0;
-    if (!pack_items(items, early, PREFETCH_DISTANCE, out) ||
-        !pack_items(items + early, count - early, 0, out + 4 * early))
+    if (count && !pack_all(items, count, out))
         Py_SETREF(packed, Py_NewRef(Py_None));
     return packed;
 }

@@ -66,6 +66,19 @@ def test_packing_at_every_length(native):
             assert native.pack_ints([*ids, bad]) is native.pack_ints([bad, *ids]) is None
 
 
+def test_packing_sees_each_unusual_id_among_usual_ones(native):
+    class Id(int):
+        pass
+
+    usual = list(range(250, 269))
+    for at in range(len(usual)):
+        for good in (0, 2**30 - 1, 2**30, 2**30 + 1, 2**32 - 1):
+            ids = [*usual[:at], good, *usual[at + 1 :]]
+            assert native.pack_ints(ids) == struct.pack(f"<{len(ids)}I", *ids)
+        for bad in (-1, -300, 2**32, 2**60 + 1, True, Id(5), 5.0, object()):
+            assert native.pack_ints([*usual[:at], bad, *usual[at + 1 :]]) is None
+
+
 def test_the_tuple_step_is_python_s_hash(native):
     rng = random.Random(2)
     for parent in (0, -1, -2, 2**61 - 1, -(2**61), 2**63 - 1, -(2**63), rng.getrandbits(63)):
