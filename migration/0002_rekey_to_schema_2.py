@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from keyengine import KeyEngine, Keys, LegacyKeys, Request, RequestError
@@ -11,6 +10,8 @@ from keyengine.migration import Context, Ledger, lost_media
 
 FROM_SCHEMA = 1
 TO_SCHEMA = 2
+
+Substitution = Literal["0", "none"]  # with 16 bits of each media id, or none
 
 
 class Chains(NamedTuple):
@@ -22,7 +23,7 @@ class Chains(NamedTuple):
     may_use_legacy: bool
     has_media: bool
     lora_has_no_digest: bool
-    weaker: Callable[[Literal["0", "none"]], LegacyKeys | None]  # with 16 bits of media, or none
+    weaker: Callable[[Substitution], LegacyKeys | None]
 
 
 def plan(context: Context) -> Ledger:
@@ -53,11 +54,12 @@ def of_request(engine: KeyEngine, entry: LogEntry) -> Chains | None:
     except RequestError:
         return None
     sound_until, doubt = lost_media(request, old.schema) or (len(request.tokens), "no_schema_2_key")
-    may_use_legacy = False
-    with suppress(RequestError):
+    try:
         may_use_legacy = not entry.has_embeds and engine.lost_by_legacy_key(request) is None
+    except RequestError:
+        may_use_legacy = False
 
-    def weaker(substitution: Literal["0", "none"]) -> LegacyKeys:
+    def weaker(substitution: Substitution) -> LegacyKeys:
         return engine.legacy_keys(request if substitution == "0" else request.replace(mm=()), 0)
 
     return Chains(

@@ -9,6 +9,7 @@ from keyengine._util.compressed import decompressed
 # What reading a damaged or truncated file can raise.
 READ_ERRORS = (OSError, EOFError, UnicodeError)
 
+_READ_BYTES = 1 << 16
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -49,7 +50,9 @@ def open_text(stream: IO[bytes]) -> IO[str]:
         raw = _Rewound(content)
     encoding = _encoding(raw.head)
     errors = "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass"
-    return io.TextIOWrapper(io.BufferedReader(raw, 1 << 16), encoding, errors)
+    text = io.TextIOWrapper(io.BufferedReader(raw, _READ_BYTES), encoding, errors)
+    text._CHUNK_SIZE = _READ_BYTES  # type: ignore[attr-defined]  # or it reads 8 KiB at a time
+    return text
 
 
 def _encoding(head: bytes) -> str:
