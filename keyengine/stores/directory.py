@@ -9,19 +9,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from itertools import chain
-from operator import attrgetter
+from operator import itemgetter
 from pathlib import Path
 
 from keyengine._util.batches import batched
 from keyengine.stores.base import LISTING_BATCH, CopyOutcome, Room, Store, check_name
 from keyengine.stores.directory_names import FS, LOCAL_DISK, file_name, forms_of, recognise_file
 from keyengine.stores.directory_reader import DirectoryReader, entry_of
-from keyengine.stores.files import Duplicator
+from keyengine.stores.files import Duplicate, Duplicator
 from keyengine.stores.reader import Entry
 from keyengine.targets import StoredName
 
 _OWN_FOLDER = ".keyengine"
 _STAGING = "staging"
+_SORTED_AT_ONCE = 250_000  # about 50 MB of names
 
 
 def _may_link(source: Entry) -> bool:
@@ -59,7 +60,12 @@ class DirectoryStore(DirectoryReader, Store):
 
     def listing(self) -> Iterator[list[str]]:
         with self._failing("list"), os.scandir(self._root) as items:
-            yield from batched(map(attrgetter("name"), items), LISTING_BATCH)
+            files = ((item.inode(), item.name) for item in items)
+            for window in batched(files, _SORTED_AT_ONCE):
+                # A folder lists in hash order. Its inodes are read and written faster in their own.
+                window.sort(key=itemgetter(0))
+                yield from batched((name for _, name in window), LISTING_BATCH)
+                window.clear()
 
     def describe(self, batch: list[str]) -> list[tuple[Entry, StoredName | None]]:
         found: list[tuple[Entry, StoredName | None]] = []
@@ -90,16 +96,17 @@ class DirectoryStore(DirectoryReader, Store):
 
     def copy(self, moves: Sequence[tuple[Entry, str]]) -> list[CopyOutcome]:
         staging = f"{_OWN_FOLDER}/{_STAGING}-{secrets.token_hex(8)}"
+        wanted = [
+            Duplicate(
+                file_name(source.name, source.form),
+                file_name(name, self.copy_form(source, name)),
+                source.version,
+                _may_link(source),
+            )
+            for source, name in moves
+        ]
         with self._opened("write to") as folder, closing(Duplicator(folder, staging)) as duplicator:
-            return [
-                duplicator.duplicate(
-                    file_name(source.name, source.form),
-                    file_name(name, self.copy_form(source, name)),
-                    source.version,
-                    may_link=_may_link(source),
-                )
-                for source, name in moves
-            ]
+            return duplicator.duplicate(wanted)
 
     def room(self) -> Room:
         with self._failing("read"):
