@@ -9,7 +9,8 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from keyengine.cli.output import progress_bar
+from keyengine.adapters.common.published import names_no_weights
+from keyengine.cli.output import progress_bar, warn
 from keyengine.config import read_settings
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError, StoreError
@@ -62,6 +63,8 @@ def settings_from(
     settings = (defaults or {}) if config is None else read_settings(config)
     if config is None and not (settings | flags).keys() >= {"model", "kv_dtype"}:
         raise click.UsageError("give --config, or both --model and --kv-dtype")
+    if names_no_weights(settings.get("namespace")):
+        warn(f"{config} was written while the engine's weights had no name, so no key will hit")
     return settings | flags
 
 

@@ -4,13 +4,16 @@ import resource
 import signal
 import sys
 from contextlib import ExitStack, suppress
+from typing import Any
 
 import click
 
+from keyengine.adapters.common.published import ConfigFollower, current_publication, is_published
 from keyengine.cli import options
 from keyengine.cli.output import warn
 from keyengine.engine import KeyEngine
 from keyengine.wire.endpoints import check_endpoint
+from keyengine.wire.handler import served_weights
 from keyengine.wire.messages import DEFAULT_MESSAGE_LIMIT
 from keyengine.wire.service import REMOTE_STORE_THREADS, LookupServer
 
@@ -25,7 +28,8 @@ def _metrics_address(_: object, __: object, text: str | None) -> tuple[str, int]
 
 
 @click.command()
-@options.engine_options()
+@options.config_option
+@options.flag_options
 @options.store_option
 @click.option(
     "--bind",
@@ -66,7 +70,8 @@ def _metrics_address(_: object, __: object, text: str | None) -> tuple[str, int]
     help="Seconds to wait for each reply of Redis or S3.",
 )
 def serve(
-    engine: KeyEngine,
+    config: str | None,
+    flags: dict[str, Any],
     store_url: str,
     bind: str | None,
     key: str | None,
@@ -79,6 +84,12 @@ def serve(
 ) -> None:
     """Answer lookups over ZMQ, until SIGTERM or Ctrl-C."""
     logging.basicConfig(format="keyengine: %(message)s", stream=sys.stderr)
+    followed = None
+    if config is not None and is_published(config):
+        followed = ConfigFollower(config, overrides=flags)
+        engine = current_publication(followed).engine
+    else:
+        engine = KeyEngine(options.settings_from(config, flags))
     if bind is not None:  # before the store, which may be slow to fail
         check_endpoint(bind, has_curve=key is not None, insecure=insecure)
     _allow_many_connections()
@@ -88,7 +99,7 @@ def serve(
         stop_signals = {signal.SIGTERM, signal.SIGINT}
         signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals)
         server = LookupServer(
-            engine,
+            followed or engine,
             store,
             bind,
             key=key,
@@ -102,7 +113,7 @@ def serve(
         server.stop_on(stop_signals)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals)
         warn(
-            f"serving namespace {engine.namespace_id} in phase {engine.config.phase} from "
+            f"serving {served_weights(engine)} in phase {engine.config.phase} from "
             f"{store.url} on {server.endpoint}"
         )
         server.run()

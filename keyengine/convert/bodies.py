@@ -4,6 +4,7 @@ import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from keyengine.adapters.vllm.chat_parts import content_parts
 from keyengine.adapters.vllm.rendered import read_reply
 from keyengine.convert.items import Body, Known, Unknown
 from keyengine.convert.render import RenderClient, RenderError
@@ -121,12 +122,7 @@ class Bodies:
 
 def media_parts(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The parts of a chat's messages that are not text."""
-    messages = fields.get("messages")
-    for message in messages if isinstance(messages, list) else ():
-        content = message.get("content") if isinstance(message, dict) else None
-        for part in content if isinstance(content, list) else ():
-            if isinstance(part, dict) and part.get("type") not in _TEXT_PARTS:
-                yield part
+    return (part for part in content_parts(fields) if part.get("type") not in _TEXT_PARTS)
 
 
 def _urls_in(part: dict[str, Any]) -> Iterator[object]:

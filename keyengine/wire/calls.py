@@ -35,6 +35,7 @@ Answer = TypeVar("Answer")
 
 
 class Outgoing(NamedTuple, Generic[Answer]):
+    caller: "Caller"  # only it can read the reply, since a client's engine may change meanwhile
     id: int
     frames: tuple[bytes, bytes]
     reply_type: type
@@ -44,11 +45,17 @@ class Outgoing(NamedTuple, Generic[Answer]):
 
 class Caller:
     def __init__(self, engine: KeyEngine) -> None:
-        self._engine = engine
+        self.engine = engine
         self._settings = Settings.of(engine)
         self._encoded_settings = Raw(encode(self._settings))
         self._has_plugins = not BUILT_IN.keys() >= set(engine.producer_names)
         self._ids = itertools.count(1)
+
+    def under(self, engine: KeyEngine) -> "Caller":
+        """For the same connections, so it gives no call an id that an earlier one had."""
+        successor = Caller(engine)
+        successor._ids = self._ids
+        return successor
 
     def hello(self, *, check_settings: bool = True) -> Outgoing[Hello]:
         call = messages.HelloCall(self._settings if check_settings else None)
@@ -58,7 +65,7 @@ class Caller:
         return self._outgoing(messages.StatsCall(), Stats, lambda reply: reply)
 
     def keys(self, request: Request) -> Outgoing[Keys]:
-        _, worker_id = self._engine.config.stored_ranks
+        _, worker_id = self.engine.config.stored_ranks
         call = messages.KeysCall(self._encoded_settings, self._by_request(request), worker_id)
         return self._outgoing(call, KeysReply, lambda reply: reply.keys.to_keys())
 
@@ -103,7 +110,7 @@ class Caller:
         reply = decode(frames[1], messages.Reply, "the reply")
         if isinstance(reply, Refusal):
             raise self._error(reply)
-        if (header.schema, header.namespace) != (SCHEMA, self._engine.namespace_id):
+        if (header.schema, header.namespace) != (SCHEMA, self.engine.namespace_id):
             raise ProtocolError("the server answered under another schema or namespace")
         if type(reply) is not call.reply_type:
             raise ProtocolError("the server answered another operation")
@@ -112,7 +119,7 @@ class Caller:
     def _error(self, refusal: Refusal) -> KeyEngineError:
         if refusal.namespace_settings is None:
             return messages.error_of(refusal)
-        problems = differences(namespace_settings(self._engine.config), refusal.namespace_settings)
+        problems = differences(namespace_settings(self.engine.config), refusal.namespace_settings)
         message = "; ".join([refusal.message, *problems, "give both the same config"])
         return MismatchError(message, reason=refusal.reason)
 
@@ -125,7 +132,7 @@ class Caller:
     def _by_request(self, request: Request) -> Any:
         packed = WireRequest.from_request(request)
         # No setting shows what a plugin will do, so the server checks its keys against ours.
-        digest = keys_digest(self._engine.keys(request)) if self._has_plugins else None
+        digest = keys_digest(self.engine.keys(request)) if self._has_plugins else None
         return Query(packed, digest)
 
     def _outgoing(
@@ -135,8 +142,8 @@ class Caller:
         convert: Callable[[Any], Answer],
         miss: Answer | None = None,
     ) -> Outgoing[Answer]:
-        header = Header(PROTOCOL, call_id := next(self._ids), SCHEMA, self._engine.namespace_id)
-        return Outgoing(call_id, (encode(header), encode(call)), reply_type, convert, miss)
+        header = Header(PROTOCOL, call_id := next(self._ids), SCHEMA, self.engine.namespace_id)
+        return Outgoing(self, call_id, (encode(header), encode(call)), reply_type, convert, miss)
 
 
 def _hit(reply: HitReply) -> Hit:

@@ -22,6 +22,7 @@ _MOST_IN_FLIGHT = 16
 class Client(Exchanger):
     """Asks a server what `engine` would find in the server's store. Threads can share it.
 
+    With a `PublishedConfig` as its engine, it follows that engine's weights.
     `timeout` is each call's deadline in seconds. With `outage_is_miss`, a lookup that would raise
     `UnavailableError` gives a miss. `key` and `server_key` are files from `keyengine keygen`.
     """

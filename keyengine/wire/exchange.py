@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Generator
 from typing import TypeAlias
 
+from keyengine.adapters.common.published import ConfigFollower, current_publication
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError, quote
 from keyengine.wire import messages
@@ -33,7 +34,7 @@ class Exchanger:
 
     def __init__(
         self,
-        engine: KeyEngine,
+        engine: KeyEngine | ConfigFollower,
         endpoint: str | None = None,
         *,
         timeout: float = 1.0,
@@ -42,7 +43,7 @@ class Exchanger:
         server_key: KeyFile | None = None,
         insecure: bool = False,
     ) -> None:
-        if not isinstance(engine, KeyEngine):
+        if not isinstance(engine, KeyEngine | ConfigFollower):
             raise ConfigError(f"the engine is {quote(engine)}; pass a KeyEngine, then the endpoint")
         if (key is None) != (server_key is None):
             raise ConfigError("CURVE needs both this client's secret key and the server's key")
@@ -54,7 +55,11 @@ class Exchanger:
         curve = None
         if key is not None and server_key is not None:
             curve = read_pair(key), read_public(server_key)
-        self._caller = Caller(engine)
+        self._followed = None
+        if isinstance(engine, ConfigFollower):
+            self._followed = engine
+            engine = current_publication(engine).engine
+        self._last_caller = Caller(engine)
         self._timeout = _checked_timeout(timeout)
         self._outage_is_miss = outage_is_miss
         self._outages: Counter[str] = Counter()
@@ -73,6 +78,15 @@ class Exchanger:
         """Release the connections. Calls in flight still get their answers."""
         self._close_pool()
 
+    @property
+    def _caller(self) -> Caller:
+        caller = self._last_caller
+        if self._followed is not None:
+            engine = current_publication(self._followed).engine
+            if engine is not caller.engine:
+                self._last_caller = caller = caller.under(engine)
+        return caller
+
     def _deadline(self, timeout: float | None) -> float:
         return time.monotonic() + (self._timeout if timeout is None else _checked_timeout(timeout))
 
@@ -80,7 +94,7 @@ class Exchanger:
         try:
             if (size := len(call.frames[1])) > messages.LEAST_MESSAGE_LIMIT:
                 # Far past its limit a server hangs up, and then cannot say why.
-                hello = yield from self._deliver(self._caller.hello(check_settings=False), deadline)
+                hello = yield from self._deliver(call.caller.hello(check_settings=False), deadline)
                 messages.check_size(size, hello.max_message_bytes)
             return (yield from self._deliver(call, deadline))
         except UnavailableError as error:
@@ -100,7 +114,7 @@ class Exchanger:
                 while True:
                     if (frames := connection.receive()) is not None:
                         is_settled = True  # a refusal too leaves the connection fit for use
-                        if (answer := self._caller.read(call, frames)) is not None:
+                        if (answer := call.caller.read(call, frames)) is not None:
                             return answer
                         is_settled = False
                     if (left := deadline - time.monotonic()) <= 0:

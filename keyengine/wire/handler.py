@@ -3,57 +3,39 @@
 Any frames get exactly one reply, and nothing is remembered from one call to the next but counts.
 """
 
+import logging
 import time
 import traceback
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from msgspec import Raw
-from msgspec.structs import asdict, replace
-
-from keyengine.engine import KeyEngine
-from keyengine.errors import (
-    IdentityError,
-    KeyEngineError,
-    KeyFormatError,
-    RequestError,
-    StoreError,
-    quote,
+from keyengine.adapters.common.published import (
+    ConfigFollower,
+    current_publication,
+    names_no_weights,
 )
-from keyengine.key import SCHEMA, KeyChain, Keys
-from keyengine.request import Request
-from keyengine.stores import StoreReader, lookup
+from keyengine.engine import KeyEngine
+from keyengine.errors import ConfigError, IdentityError, KeyEngineError
+from keyengine.key import SCHEMA
+from keyengine.stores import StoreReader
 from keyengine.wire import messages
+from keyengine.wire.answers import Answers
 from keyengine.wire.errors import MismatchError, ProtocolError, UnavailableError
 from keyengine.wire.messages import (
     PROTOCOL,
     BatchCall,
-    BatchReply,
     Call,
     Header,
-    Hello,
     HelloCall,
-    HitReply,
-    KeysCall,
-    KeysReply,
     LookupCall,
     Preamble,
-    Query,
-    Refusal,
-    Reply,
     StatsCall,
     decode,
     encode,
 )
 from keyengine.wire.metrics import Metrics
-from keyengine.wire.payloads import WireKeys
-from keyengine.wire.settings import (
-    Agreement,
-    Settings,
-    differences,
-    keys_digest,
-    namespace_settings,
-)
+
+_logger = logging.getLogger("keyengine")
 
 
 class Received(NamedTuple):
@@ -63,6 +45,7 @@ class Received(NamedTuple):
     call: Call | None
     error: KeyEngineError | None
     started: float
+    answers: Answers  # of the engine whose namespace it was checked against
 
     @property
     def needs_store(self) -> bool:
@@ -70,57 +53,56 @@ class Received(NamedTuple):
 
 
 class Handler:
-    """Safe to share between threads."""
+    """One thread reads, and any may answer."""
 
     def __init__(
         self,
-        engine: KeyEngine,
+        engine: KeyEngine | ConfigFollower,
         store: StoreReader,
         *,
         max_message_bytes: int = messages.DEFAULT_MESSAGE_LIMIT,
     ) -> None:
         self.metrics = Metrics()
         self.max_message_bytes = max_message_bytes
-        self._engine = engine
         self._store = store
-        self._settings = settings = Settings.of(engine)
-        self._encoded_settings = Raw(encode(settings))
-        self._full_agreement = Agreement(settings, settings)
-        self._hello = Hello(
-            engine.config.phase,
-            max_message_bytes,
-            messages.MAX_BATCH,
-            namespace_settings(engine.config),
-            replace(settings, more={}),  # a client that sends none may refuse the field
-        )
+        self._followed = None
+        if isinstance(engine, ConfigFollower):
+            self._followed = engine
+            engine = current_publication(engine).engine
+        self._answers = self._answers_under(engine)
 
     def read(self, frames: Sequence[bytes]) -> Received:
         started = time.perf_counter()
+        obstacle = self._follow()
+        answers = self._answers
         call_id = None
         try:
             preamble = decode(frames[0] if frames else b"", Preamble, "the header")
             call_id = preamble.id
-            return Received(call_id, self._read_call(preamble, frames), None, started)
+            call = self._read_call(preamble, frames, obstacle)
+            return Received(call_id, call, None, started, answers)
         except KeyEngineError as error:
-            return Received(call_id, None, error.with_traceback(None), started)
+            return Received(call_id, None, error.with_traceback(None), started, answers)
 
     def answer(self, received: Received) -> list[bytes]:
-        call_id, call, error, started = received
+        call_id, call, error, started, answers = received
         try:
             if error is not None:
-                body = encode(self._refuse(error))
+                body = encode(answers.refuse(error))
             else:
                 assert call is not None
-                body = encode(self._dispatch(call))
+                body = encode(answers.to(call))
         except KeyEngineError as refused:
-            body = encode(self._refuse(refused))
+            body = encode(answers.refuse(refused))
         except Exception as bug:
-            body = encode(self._refuse(_internal_error(bug)))
+            body = encode(answers.refuse(_internal_error(bug)))
         op = "invalid" if call is None else str(call.__struct_config__.tag)
         self.metrics.called(op, time.perf_counter() - started)
-        return [encode(Header(PROTOCOL, call_id, SCHEMA, self._engine.namespace_id)), body]
+        return [encode(Header(PROTOCOL, call_id, SCHEMA, answers.engine.namespace_id)), body]
 
-    def _read_call(self, preamble: Preamble, frames: Sequence[bytes]) -> Call:
+    def _read_call(
+        self, preamble: Preamble, frames: Sequence[bytes], obstacle: KeyEngineError | None
+    ) -> Call:
         if preamble.protocol is not None:
             messages.check_protocol(client=preamble.protocol, server=PROTOCOL)
         if len(frames) != 2:
@@ -133,120 +115,43 @@ class Handler:
                 "upgrade the older one",
                 reason="schema_mismatch",
             )
+        if obstacle is not None and not _is_about_the_server(decode(frames[1], Call, "the body")):
+            raise obstacle
         if header.namespace is not None:
-            self._check_namespace(header.namespace)
+            self._answers.check_namespace(header.namespace)
         call: Call = decode(frames[1], Call, "the body")
-        if header.namespace is None and not isinstance(call, HelloCall | StatsCall):
+        if header.namespace is None and not _is_about_the_server(call):
             raise ProtocolError("the header states no namespace, which only hello and stats may do")
         return call
 
-    def _check_namespace(self, stated: str) -> None:
-        if stated != self._engine.namespace_id:
-            raise MismatchError(
-                f"the client's namespace is {quote(stated)} and the server's "
-                f"{self._engine.namespace_id!r}",
-                reason="namespace_mismatch",
-            )
+    def _follow(self) -> KeyEngineError | None:
+        """Answer as the published config says now. Gives the reason if no lookup can be."""
+        if self._followed is None:
+            return None
+        try:
+            current = current_publication(self._followed)
+            if current.engine is not self._answers.engine:
+                self._answers = self._answers_under(current.engine)
+                _logger.warning("now serving %s", served_weights(current.engine))
+            current.check_weights()
+        except ConfigError as error:
+            return UnavailableError(str(error), reason="unpublished")
+        except IdentityError as error:
+            return error
+        return None
 
-    def _dispatch(self, call: Call) -> Reply:
-        if isinstance(call, LookupCall):
-            return self._lookup(self._agreement(call.settings), call.query)
-        if isinstance(call, BatchCall):
-            return self._lookup_batch(self._agreement(call.settings), call.queries)
-        if isinstance(call, KeysCall):
-            return self._keys(self._agreement(call.settings), call.query, call.worker_id)
-        if isinstance(call, StatsCall):
-            return self.metrics.stats()
-        if call.settings is not None:
-            Agreement(call.settings, self._settings).check_lookup_by_request()
-        if call.settings is not None and call.settings.more:
-            return replace(self._hello, settings=self._settings)
-        return self._hello
-
-    def _agreement(self, stated: Raw) -> Agreement:
-        if stated == self._encoded_settings:
-            return self._full_agreement
-        return Agreement(decode(stated, Settings, "settings"), self._settings)
-
-    def _keys(self, agreement: Agreement, encoded: Raw, worker_id: int) -> KeysReply:
-        agreement.check_keying()
-        query = decode(encoded, Query, "the query")
-        keys = self._engine.keys(_request_of(query, agreement))
-        _check_digest(query, keys)
-        return KeysReply(WireKeys.from_keys(keys.for_shard(worker_id)))
-
-    def _lookup_batch(self, agreement: Agreement, queries: list[Raw]) -> BatchReply:
-        messages.check_batch(len(queries))
-        results: list[HitReply | Refusal] = []
-        for query in queries:
-            try:
-                results.append(self._lookup(agreement, query))
-            except (RequestError, KeyFormatError, ProtocolError) as error:
-                results.append(self._refuse(error))
-        return BatchReply(results)
-
-    def _lookup(self, agreement: Agreement, encoded: Raw) -> HitReply:
-        query = decode(encoded, Query, "the query")
-        if query.keys is not None and query.request is None and query.keys_digest is None:
-            agreement.check_lookup_by_keys()
-            chains: Sequence[KeyChain] = [self._own_keys(query.keys)]
-        else:
-            agreement.check_lookup_by_request()
-            chains = self._chains(query, agreement)
-        hit = lookup(self._engine, self._store, chains)
-        self.metrics.looked_up(hit)
-        return HitReply(*hit)
-
-    def _chains(self, query: Query, agreement: Agreement) -> Sequence[KeyChain]:
-        """Only the chains that the client reads, since a hit on another is of no use to it."""
-        request = _request_of(query, agreement)
-        if agreement.reads == (SCHEMA,):
-            keys = self._engine.keys(request)
-            _check_digest(query, keys)
-            return [keys]
-        reads = self._engine.plan(request).reads
-        if query.keys_digest is not None:
-            current = next((chain for chain in reads if isinstance(chain, Keys)), None)
-            _check_digest(query, current or self._engine.keys(request))
-        return [chain for chain in reads if chain.schema in agreement.reads]
-
-    def _own_keys(self, sent: WireKeys) -> Keys:
-        keys = sent.to_keys()
-        self._check_namespace(keys.scope.namespace)
-        stated = {"layout": keys.scope.layout, "world_size": keys.scope.world_size}
-        if keys:
-            stated["hash"] = "sha256" if len(keys[0].digest) == 32 else "xxh3_128"
-        own = asdict(self._settings) | {"hash": self._engine.config.hash}
-        if problem := next(differences(stated, own), None):
-            raise MismatchError(f"the keys were made under another config: {problem}")
-        # The lookup covers every shard, whichever one the keys name.
-        scope = replace(keys.scope, worker_id=0, layer=None, group=0)
-        return keys if scope == keys.scope else replace(sent, prefix=scope.prefix).to_keys()
-
-    def _refuse(self, error: KeyEngineError) -> Refusal:
-        refusal = messages.refusal_of(error)
-        is_ours = isinstance(error, StoreError | UnavailableError)
-        self.metrics.refused(refusal.reason, refusal.message if is_ours else None)
-        if refusal.reason == "namespace_mismatch":
-            return replace(refusal, namespace_settings=self._hello.namespace_settings)
-        return refusal
+    def _answers_under(self, engine: KeyEngine) -> Answers:
+        return Answers(engine, self._store, self.metrics, self.max_message_bytes)
 
 
-def _request_of(query: Query, agreement: Agreement) -> Request:
-    if query.request is None or query.keys is not None:
-        raise ProtocolError("a query holds a request or, in a lookup, keys and nothing else")
-    request = query.request.to_request()
-    agreement.check_request(request)
-    return request
+def _is_about_the_server(call: Call) -> bool:
+    return isinstance(call, HelloCall | StatsCall)
 
 
-def _check_digest(query: Query, keys: Keys) -> None:
-    if query.keys_digest not in (None, keys_digest(keys)):
-        raise IdentityError(
-            "the client and the server compute different keys for this request; give both the "
-            "same release of each plugin producer, and the same options",
-            reason="producer_mismatch",
-        )
+def served_weights(engine: KeyEngine) -> str:
+    if names_no_weights(engine.config.namespace):
+        return "no namespace, since the engine's weights have no name"
+    return f"namespace {engine.namespace_id}"
 
 
 def _internal_error(bug: Exception) -> UnavailableError:

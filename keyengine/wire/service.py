@@ -6,6 +6,7 @@ from collections.abc import Collection
 from contextlib import ExitStack
 from typing import Self
 
+from keyengine.adapters.common.published import ConfigFollower
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError, quote
 from keyengine.stores import StoreReader
@@ -20,13 +21,14 @@ REMOTE_STORE_THREADS = 8
 class LookupServer:
     """Answers clients from `store`, as `keyengine serve` does. It listens from when it is built.
 
+    With a `PublishedConfig` as its engine, it follows that engine's weights.
     `key` is the file of the server's secret key, and `allow_clients` are files or folders of
     public keys. `metrics` is a (host, port) for Prometheus. The store stays the caller's to close.
     """
 
     def __init__(
         self,
-        engine: KeyEngine,
+        engine: KeyEngine | ConfigFollower,
         store: StoreReader,
         bind: str | None = None,
         *,

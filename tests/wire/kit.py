@@ -77,9 +77,9 @@ class Joined:
 class Service:
     """A real `keyengine serve`, which can be killed and started again on its endpoint."""
 
-    def __init__(self, folder, store_url, *flags, settings=SMALL, bind=None):
+    def __init__(self, folder, store_url, *flags, settings=SMALL, config=None, bind=None):
         self.folder = Path(tempfile.mkdtemp(dir=folder))
-        self.config = write_config(self.folder / "config.toml", settings)
+        self.config = config or write_config(self.folder / "config.toml", settings)
         self.endpoint = f"ipc://{self.folder}/s" if bind is None else bind
         self._arguments = ["serve", "--config", self.config, "--store", store_url, *flags]
         self._log = self.folder / "log"

@@ -4,7 +4,6 @@ With several, each serves the ranks of one node, and numbers them from 0. So eac
 its own: otherwise two servers would give different ranks' KV one name.
 """
 
-from pathlib import Path
 from typing import Any
 
 import zmq
@@ -13,7 +12,6 @@ from msgspec.structs import replace
 from keyengine.adapters.lmcache import stock
 from keyengine.adapters.lmcache.mp_clients import connected, start_heartbeats
 from keyengine.adapters.lmcache.mp_handshake import AUTOSTART, check_server_release
-from keyengine.adapters.vllm.options import write_config
 from keyengine.config import Config
 from keyengine.errors import ConfigError
 from keyengine.schema.v2 import layout_id
@@ -53,12 +51,10 @@ class Servers:
     def names_on(self, config: Config, number: int) -> "ModelNames":
         return ModelNames(layout_id(config), layout_id(self.config_of(config, number)))
 
-    def write_further_configs(self, config: Config, first_path: str) -> None:
-        """Beside `resolved.toml`, the second server's is `resolved.1.toml`."""
-        path = Path(first_path)
-        for number in range(1, len(self.urls)) if self.layout else ():
-            further = path.with_stem(f"{path.stem}.{number}")
-            write_config(self.config_of(config, number), str(further))
+    def further_configs(self, config: Config) -> dict[str, Config]:
+        """By suffix: beside `resolved.toml`, the second server's is `resolved.1.toml`."""
+        numbers = range(1, len(self.urls)) if self.layout else ()
+        return {f".{number}": self.config_of(config, number) for number in numbers}
 
     def lookup_client(self, number: int, *, alone: bool = False) -> Any:
         client = connected(

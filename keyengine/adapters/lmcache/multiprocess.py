@@ -134,8 +134,8 @@ class KeyEngineMPConnector(PlannedConnector):
         self._engine = adapter.engine
         self._models = _models_of(self._engine)
         config = self._engine.config
-        if path := Options.read(self._vllm_config).write_config:
-            servers.write_further_configs(config, path)
+        for suffix, further in servers.further_configs(config).items():
+            adapter.shared.publish(further, suffix)
         self._lookups = LookupsOnAll(
             [MPLookups(client, servers.names_on(config, at)) for at, client in enumerate(clients)],
             hits_can_be_cut=not self._grouping.objects,

@@ -6,7 +6,7 @@ from typing import Any
 
 from keyengine.adapters.vllm.engine import make_engine
 from keyengine.adapters.vllm.log_format import log_as_vllm_does
-from keyengine.adapters.vllm.options import Options, write_config
+from keyengine.adapters.vllm.options import Options
 from keyengine.adapters.vllm.request_keys import RequestKeys
 from keyengine.adapters.vllm.shared import SchedulerState
 from keyengine.engine import KeyEngine
@@ -40,8 +40,6 @@ class VLLMAdapter:
         engine = self.engine
         _announce(engine)
         _warn_of_media_ids(vllm_config.model_config, engine)
-        if options.write_config is not None:
-            write_config(engine.config, options.write_config)
 
     @property
     def engine(self) -> KeyEngine:
@@ -71,9 +69,8 @@ class VLLMAdapter:
             self.shared.suspects.clear()
 
     def close(self) -> None:
-        """Close the request log, if there is one."""
-        if self.shared.log is not None:
-            self.shared.log.close()
+        """Close the request log, and stop keeping the written config current."""
+        self.shared.close()
 
 
 def _announce(engine: KeyEngine) -> None:

@@ -2,14 +2,11 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Self
 
 import msgspec
-import tomli_w
 from msgspec import Meta, Struct
 
-from keyengine.config import Config
 from keyengine.errors import ConfigError, unknown_name
 
 _PREFIX = "keyengine."
@@ -67,28 +64,3 @@ def read_weight_version(path: str) -> str | None:
             return stream.read(4096).strip() or None
     except (OSError, UnicodeError):
         return None
-
-
-def write_config(config: Config, path: str) -> None:
-    """Write the TOML with which the command line gives the keys that this engine gives."""
-    settings = _without_none(msgspec.to_builtins(config, builtin_types=(bytes,)))
-    settings["legacy"] = _without_none(settings["legacy"])
-    for name in ("waive", "kv_group_keeps", "portable"):
-        if not settings[name]:
-            del settings[name]  # so that a release without that setting reads the file
-    try:
-        text = tomli_w.dumps(settings)
-    except TypeError:
-        raise ConfigError(
-            "keyengine.write_config: TOML holds neither None nor bytes; use text"
-        ) from None
-    draft = Path(f"{path}.{os.getpid()}.tmp")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
-    except OSError as error:
-        raise ConfigError(f"cannot write the config to {path!r}: {error.strerror}") from None
-
-
-def _without_none(table: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in table.items() if value is not None}

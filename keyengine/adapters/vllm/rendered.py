@@ -1,5 +1,6 @@
 """Reads the JSON reply of vLLM's render endpoint. It imports neither vLLM nor torch."""
 
+import re
 from collections.abc import Collection, Mapping
 from types import SimpleNamespace
 from typing import Any, cast
@@ -27,6 +28,7 @@ _HARMLESS = frozenset(
 # They carry the content that the ids name.
 _HARMLESS_FEATURES = frozenset(["kwargs_data", "kwargs_refs", "mm_metadata"])
 _MARKS = ("content:", "uuid:")
+_EMBEDDINGS = "prompt_embeds"  # a modality, where a prompt has both those and media
 
 
 class _Span(Struct, forbid_unknown_fields=True):
@@ -47,6 +49,39 @@ class _Reply(Struct):
     cache_salt: str | None = None
     kv_transfer_params: dict[str, Any] | None = None
     ec_transfer_params: dict[str, Any] | None = None
+
+
+def one_reply(reply: object) -> Mapping[str, Any]:
+    """The object for one prompt, from what an HTTP client gives."""
+    if isinstance(reply, str | bytes | bytearray | memoryview):
+        try:
+            reply = msgspec.json.decode(reply)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            raise RequestError("this is no render reply: it is not JSON") from None
+    if isinstance(reply, list):  # as /v1/completions/render gives
+        if len(reply) != 1:
+            raise RequestError(f"the reply has {len(reply)} prompts; pass each of its items alone")
+        [reply] = reply
+    if not isinstance(reply, Mapping):
+        raise RequestError(f"the reply is {quote(reply)}; pass its JSON, as text, bytes or a dict")
+    if "token_ids" not in reply and ("error" in reply or "detail" in reply):
+        raise RequestError(f"the render server refused: {_complaint(reply)}", reason="render")
+    return reply
+
+
+def _complaint(reply: Mapping[str, Any]) -> str:
+    error = reply.get("error") or reply.get("detail")
+    message = error.get("message") if isinstance(error, Mapping) else error
+    # After a bracket, vLLM's message may repeat the request, with its prompt and salt.
+    opening = re.split(r"[\[{\n]", str(message)[:200])[0].strip()
+    return printable(opening) or "see its reply"
+
+
+def carries_embeddings(reply: Mapping[str, Any]) -> bool:
+    """A reply names a prompt's embeddings only if the prompt has media too."""
+    features = reply.get("features")
+    hashes = features.get("mm_hashes") if isinstance(features, Mapping) else None
+    return isinstance(hashes, Mapping) and bool(hashes.get(_EMBEDDINGS))
 
 
 def read_reply(
@@ -72,7 +107,9 @@ def read_reply(
     untagged = [name for name in options if not name.startswith(TAG_PREFIX)]
     Census.of("lmcache").check_request(Kind.TRANSFER, untagged, waive)
     # Releases that mark neither kind of id pass a client's uuid on as if it were a hash.
-    is_marked = all(feature.identifier.startswith(_MARKS) for feature in source.mm_features)
+    hashes = {} if parsed.features is None else parsed.features.mm_hashes
+    ids = [each for modality in hashes.keys() - {_EMBEDDINGS} for each in hashes[modality]]
+    is_marked = all(identifier.startswith(_MARKS) for identifier in ids)
     return Request(
         parsed.token_ids,
         mm=read_media(source.mm_features, lora is not None, mark_uuids=not is_marked),

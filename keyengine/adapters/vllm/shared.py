@@ -7,12 +7,15 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from keyengine.adapters.common.bypass import Bypasses
+from keyengine.adapters.vllm.engine_core import EngineCoreLink
 from keyengine.adapters.vllm.interface import VLLMRequest
 from keyengine.adapters.vllm.options import Options
+from keyengine.adapters.vllm.publisher import Publisher
 from keyengine.adapters.vllm.releases import Release
 from keyengine.adapters.vllm.screening import Screen
 from keyengine.adapters.vllm.suspects import SuspectBlocks
 from keyengine.adapters.vllm.weights import LoadedWeights, PrefixCacheOrigins
+from keyengine.config import Config
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError
 from keyengine.legacy.doubts import CleanForDoubts
@@ -30,7 +33,12 @@ class SchedulerState:
     def __init__(self, vllm_config: Any, engine: KeyEngine, options: Options) -> None:
         self.options = options
         self.release = Release.installed()
-        self.weights = LoadedWeights(engine, options)
+        self._publisher = None
+        if options.write_config is not None:
+            version_file = options.weight_version_file
+            self._publisher = Publisher(vllm_config, options.write_config, version_file)
+        self.weights = LoadedWeights(engine, options, self._publisher)
+        self.core = EngineCoreLink(self.weights)
         self.prefix_cache = PrefixCacheOrigins(self.release)
         self.screen = Screen(vllm_config, engine.config)
         self.suspects = SuspectBlocks(vllm_config)
@@ -43,8 +51,22 @@ class SchedulerState:
         self.is_keyed = False
         # The requests that it follows, by the id() of vLLM's object.
         self.scheduled: dict[int, FollowedRequest] = {}
+        self.publish(engine.config)
+        if self._publisher is not None:
+            self.core.report_loads()
         if (made := _made.get()) is not None:
             made.append(self)
+
+    def publish(self, config: Config, suffix: str = "") -> None:
+        """With `keyengine.write_config`, keep a file of `config` current. See `Publisher.add`."""
+        if self._publisher is not None:
+            self._publisher.add(config, suffix)
+
+    def close(self) -> None:
+        if self._publisher is not None:
+            self._publisher.close()
+        if self.log is not None:
+            self.log.close()
 
 
 def _open_log(engine: KeyEngine, options: Options) -> EngineLog | None:

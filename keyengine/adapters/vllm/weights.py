@@ -1,13 +1,15 @@
 """The weights that a vLLM engine has loaded, and those that made the KV in its own prefix cache."""
 
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
 from keyengine.adapters.common.weights_watch import WeightsState, WeightsWatch, with_weight_version
 from keyengine.adapters.vllm.interface import LoRARequest
-from keyengine.adapters.vllm.loras import LoadedLoRAs
+from keyengine.adapters.vllm.lora_names import LoRANames
+from keyengine.adapters.vllm.loras import LoadedLoRAs, NamedLoRA, reloads
 from keyengine.adapters.vllm.options import Options, read_weight_version
+from keyengine.adapters.vllm.publisher import Publisher
 from keyengine.adapters.vllm.releases import Release
 from keyengine.engine import KeyEngine
 from keyengine.errors import IdentityError, KeyEngineError
@@ -30,7 +32,10 @@ class Weights(NamedTuple):
 
 
 class LoadedWeights:
-    def __init__(self, engine: KeyEngine, options: Options) -> None:
+    def __init__(self, engine: KeyEngine, options: Options, publisher: Publisher | None) -> None:
+        self._publisher = publisher
+        self._lora_names = None if publisher is None else LoRANames(publisher)
+        self._trusts_loads = False
         self._version_file = options.weight_version_file
         self._keys_hold_versions = PhasePolicy.of(engine).uses_schema_2
         self.loras = LoadedLoRAs(trust_new=options.trust_new_adapters)
@@ -52,10 +57,43 @@ class LoadedWeights:
         return self._watch.version
 
     def set_version(self, version: str | None) -> None:
-        if version is not None and self._keys_hold_versions:
-            self._watch.follow(version)
-        else:
-            self._watch.lose()
+        watch = self._watch
+        updates_and_state = watch.updates, watch.state
+        try:
+            if version is not None and self._keys_hold_versions:
+                watch.follow(version)
+            else:
+                watch.lose()
+        finally:
+            if self._publisher is not None and updates_and_state != (watch.updates, watch.state):
+                self._publisher.name_weights(version if watch.state is WeightsState.NAMED else None)
+
+    def expect_every_load(self, slots_kept: int) -> None:
+        """From now on a load that is reported decides what a slot holds."""
+        self.loras.expect_every_load(slots_kept)
+        self._trusts_loads = True
+
+    @contextmanager
+    def loading(self, lora_request: LoRARequest) -> Iterator[None]:
+        """The workers are asked to load a LoRA inside this block."""
+        names = self._lora_names
+        try:
+            with self.loras.loading(lora_request) if self._trusts_loads else nullcontext():
+                yield
+        except BaseException:
+            if names is not None and reloads(lora_request):
+                names.doubt(lora_request.lora_int_id)
+            raise
+        if names is not None:
+            names.will_be_present(lora_request)
+            with suppress(KeyEngineError):
+                self._name_lora(lora_request)
+
+    def removed(self, slot: int) -> None:
+        if self._trusts_loads:
+            self.loras.removed(slot)
+        if self._lora_names is not None:
+            self._lora_names.removed(slot)
 
     def identify(self, lora_request: LoRARequest | None) -> Weights:
         """Raises unless the model's weights and the LoRA's are both certain."""
@@ -94,7 +132,19 @@ class LoadedWeights:
             )
         if lora_request is None:
             return Weights(watch.engine, watch.version, watch.updates, None)
-        return Weights(watch.engine, watch.version, watch.updates, *self.loras.name(lora_request))
+        return Weights(watch.engine, watch.version, watch.updates, *self._name_lora(lora_request))
+
+    def _name_lora(self, lora_request: LoRARequest) -> NamedLoRA:
+        if self._lora_names is None:
+            return self.loras.name(lora_request)
+        shared_digest = None
+        try:
+            named = self.loras.name(lora_request)
+            if named.doubt is None:
+                shared_digest = named.lora.digest
+            return named
+        finally:
+            self._lora_names.note(lora_request, shared_digest)
 
     def _follow_version_file(self) -> None:
         if self._version_file is not None and self._answers is None:

@@ -5,6 +5,9 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
+from engines.vllm.builders import VLM
 from support import wait_until
 
 # Its own CPU platform needs a CPU build of vLLM, and rendering needs no device at all.
@@ -43,3 +46,21 @@ class RenderServer:
     def stop(self):
         self._process.kill()
         self._process.wait()
+
+
+_FLAGS = (
+    *("--mm-processor-kwargs", '{"do_image_splitting": false}'),
+    *("--trust-request-chat-template", "--trust-request-mm-kwargs", "--enable-prompt-embeds"),
+    *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
+)
+_started = []
+
+
+@pytest.fixture(scope="session")
+def render(request, tmp_path_factory):
+    # pytest makes a fixture anew for each module that imports it, and the server is slow to start.
+    if not _started:
+        _started.append(RenderServer(VLM, tmp_path_factory.mktemp("render") / "log", *_FLAGS))
+        request.config.add_cleanup(_started[0].stop)
+    _started[0].wait()
+    return _started[0]

@@ -4,57 +4,30 @@
 The fleet is vLLM's own chat front end, input processor and scheduler, with LMCache's own connector.
 """
 
-import asyncio
-import base64
-import io
 import json
 import logging
 import shutil
-from types import SimpleNamespace
 
 import pytest
-from PIL import Image
 
-from engines.vllm.builders import RELEASE, VLM, lora_request, write_adapter
+from engines.vllm.builders import RELEASE, lora_request, write_adapter
 
 if RELEASE < (0, 35):
     pytest.skip("the render server is started as vLLM 0.35 lays it out", allow_module_level=True)
 
 from vllm.config import LoRAConfig
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
-from vllm.entrypoints.openai.models.protocol import BaseModelPath
-from vllm.entrypoints.openai.models.serving import OpenAIServingModels
 from vllm.entrypoints.serve.utils.request_logger import RequestLogger
 from vllm.logger import _DATE_FORMAT, _FORMAT
 from vllm.logging_utils import NewLineFormatter
-from vllm.renderers import renderer_from_config
-from vllm.renderers.online_renderer import OnlineRenderer
-from vllm.v1.engine.input_processor import InputProcessor
-from vllm.v1.request import Request as VLLMRequest
 
 from engines.lmcache.fixtures import folder, mp_server, path, start
-from engines.vllm.render_server import RenderServer
+from engines.vllm.bodies import chat, image
+from engines.vllm.front_end import FrontEnd
+from engines.vllm.render_server import render
 from keyengine.adapters.vllm import to_request
 from keyengine.stores import open_store
 from logs.kit import read
 from support import run_cli, wait_until, write_log
-
-STORY = "The ferry left the harbour at dawn, and the gulls followed it out to sea. " * 4
-
-
-def image(colour):
-    content = io.BytesIO()
-    Image.new("RGB", (32, 32), colour).save(content, "PNG")
-    url = f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}"
-    return {"type": "image_url", "image_url": {"url": url}}
-
-
-def chat(opening, *images, **fields):
-    content = [{"type": "text", "text": f"{opening}. {STORY}"}, *images]
-    messages = [{"role": "user", "content": content}]
-    return {"model": VLM, "messages": messages, "max_tokens": 1} | fields
-
 
 BODIES = [
     chat("Plain"),
@@ -67,58 +40,13 @@ BODIES = [
 ]
 
 
-@pytest.fixture(scope="module")
-def render(tmp_path_factory):
-    log = tmp_path_factory.mktemp("render") / "log"
-    server = RenderServer(VLM, log, "--mm-processor-kwargs", '{"do_image_splitting": false}')
-    try:
-        server.wait()
-        yield server
-    finally:
-        server.stop()
-
-
 @pytest.fixture
 def lora(tmp_path):
     return lora_request("sql", write_adapter(tmp_path / "sql", "weights"))
 
 
-class Taken(Exception):
-    """The front end has handed a request to its engine."""
-
-
 def engine_requests(config, bodies, lora):
-    """What vLLM's chat front end gives the scheduler for each body."""
-    renderer = renderer_from_config(config)
-    processor = InputProcessor(config, renderer)
-    taken = []
-
-    def generate(prompt, params, request_id, lora_request=None, **_):
-        core = processor.process_inputs(
-            request_id, prompt, params, ("generate",), None, lora_request
-        )
-        taken.append(VLLMRequest.from_engine_core_request(core, None))
-        raise Taken
-
-    client = SimpleNamespace(
-        generate=generate,
-        errored=False,
-        check_admission=lambda count: None,
-        model_config=config.model_config,
-        vllm_config=config,
-        renderer=renderer,
-        input_processor=processor,
-    )
-    models = OpenAIServingModels(client, [BaseModelPath(VLM, VLM)])
-    models.lora_requests[lora.lora_name] = lora
-    templates = {"chat_template": None, "chat_template_content_format": "auto"}
-    shared = {"request_logger": RequestLogger(max_log_len=None), **templates}
-    online = OnlineRenderer(model_config=config.model_config, renderer=renderer, **shared)
-    front_end = OpenAIServingChat(client, models, "assistant", online_renderer=online, **shared)
-    for body in bodies:
-        with pytest.raises(Taken):
-            asyncio.run(front_end.create_chat_completion(ChatCompletionRequest(**body)))
-    return taken
+    return list(map(FrontEnd(config, lora).request, bodies))
 
 
 def converted(*arguments, status=0):

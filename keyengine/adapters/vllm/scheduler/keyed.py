@@ -11,7 +11,6 @@ from keyengine.adapters.vllm.log_format import log_as_vllm_does
 from keyengine.adapters.vllm.loras import reloads
 from keyengine.adapters.vllm.reuse import refuse_unless_reusable
 from keyengine.adapters.vllm.scheduler.connectors import Connectors
-from keyengine.adapters.vllm.scheduler.core import EngineCoreLink
 from keyengine.adapters.vllm.scheduler.hasher import BlockHasher
 from keyengine.adapters.vllm.scheduler.naming import BlockNaming
 from keyengine.adapters.vllm.shared import collecting_states
@@ -56,7 +55,7 @@ class KeyedScheduler(Scheduler):
             super().shutdown()  # a connector's threads would keep the process alive
             raise
         self._weights = self._naming.shared.weights
-        self._core = EngineCoreLink()
+        self._core = self._naming.shared.core
         self._follow_loads()
         if not hasattr(Scheduler, "_get_local_prefix_cache_hit"):
             self._precede_lookups()
@@ -131,8 +130,8 @@ class KeyedScheduler(Scheduler):
         # vLLM keeps a tower's output under a LoRA's name and path, and so across a reload.
         self._follows_reloads = not getattr(options, "enable_tower_connector_lora", False)
         self._weights.loras.name_new_files_locally()
-        if options is not None and self._follows_reloads:
-            self._core.report_loads(self._weights.loras, options.max_cpu_loras)
+        if options is not None and self._follows_reloads and self._core.report_loads():
+            self._weights.expect_every_load(options.max_cpu_loras)
 
     def _note_reloads(self, output: Any) -> None:
         """A worker follows one request for each slot, so it is sure to reload only if all ask."""

@@ -8,7 +8,7 @@ from typing import Any
 from keyengine.adapters.common.weights_watch import with_weight_version
 from keyengine.adapters.vllm.engine import check_weight_updates, refuse_separator
 from keyengine.adapters.vllm.namespace import to_config
-from keyengine.adapters.vllm.options import Options, write_config
+from keyengine.adapters.vllm.options import Options
 from keyengine.adapters.vllm.releases import hash_lookahead
 from keyengine.adapters.vllm.scheduler.connectors import Connectors
 from keyengine.adapters.vllm.shared import SchedulerState
@@ -70,8 +70,8 @@ class BlockNaming:
             block_tokens,
             self.engine.namespace_id,
         )
-        if self._owns_state and options.write_config is not None:
-            write_config(self.engine.config, options.write_config)
+        if not self._owns_state:  # the plain name is the connector's
+            self.shared.publish(self._unversioned.config, ".blocks")
 
     @property
     def engine(self) -> KeyEngine:
@@ -92,8 +92,8 @@ class BlockNaming:
         return Media(f"local:{hashlib.sha256(claim).hexdigest()}", item.offset, item.length)
 
     def close(self) -> None:
-        if self._owns_state and self.shared.log is not None:
-            self.shared.log.close()
+        if self._owns_state:
+            self.shared.close()
 
     def _make_engine(self, vllm_config: Any, kv_cache_config: Any, options: Options) -> KeyEngine:
         settings = _block_settings(options)

@@ -5,6 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 from vllm.config import LoRAConfig, SchedulerConfig
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import core
 from vllm.v1.request import RequestStatus
 
@@ -101,7 +102,7 @@ class _Executor(mock.MagicMock):
         return self.engine._adapters.pop(slot, None) is not None
 
 
-def with_core(max_cpu_loras=4, **lora_options):
+def with_core(max_cpu_loras=4, *, start=Engine, is_keyed=True, options=None, **lora_options):
     """An engine whose scheduler was made by vLLM's real `EngineCore`, which is its `core`."""
     executor = _Executor()
     cores = []
@@ -117,9 +118,9 @@ def with_core(max_cpu_loras=4, **lora_options):
 
     lora = LoRAConfig(max_loras=1, max_cpu_loras=max_cpu_loras, **lora_options)
     # The rig asks for the scheduler's class first, and then the core does.
-    classes = [make_core, KeyedScheduler]
+    classes = [make_core, KeyedScheduler if is_keyed else Scheduler]
     with mock.patch.object(SchedulerConfig, "get_scheduler_cls", side_effect=classes):
-        engine = Engine(**settings(parts={"lora_config": lora}))
+        engine = start(**settings(is_keyed, options=options, parts={"lora_config": lora}))
     engine.core = cores[0]
     executor.engine = engine
     return engine

@@ -2,10 +2,11 @@
 
 import inspect
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from keyengine.adapters.vllm.interface import LoRARequest
-from keyengine.adapters.vllm.loras import LoadedLoRAs
+from keyengine.adapters.vllm.weights import LoadedWeights
 
 
 class EngineCoreLink:
@@ -14,9 +15,11 @@ class EngineCoreLink:
     Its references are weak: an engine in the caller's process frees its memory by their count.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, weights: LoadedWeights) -> None:
         core = _calling_core()
         self._core = None if core is None else weakref.ref(core)
+        self._weights = weights
+        self._reports_loads = False
 
     def stop_stock_hashing(self) -> None:
         """The core makes its hasher after its scheduler, so this must wait for a request."""
@@ -24,26 +27,33 @@ class EngineCoreLink:
         if core is not None:
             core.request_block_hasher = None
 
-    def report_loads(self, loras: LoadedLoRAs, slots_kept: int) -> None:
-        core: Any = self._core and self._core()
-        if core is None:
-            return
-        executor = core.model_executor
-        add: Any = weakref.WeakMethod(executor.add_lora)
-        remove: Any = weakref.WeakMethod(executor.remove_lora)
+    def report_loads(self) -> bool:
+        """Whether the weights now hear of each LoRA that is loaded or removed."""
+        executor = getattr(self._core and self._core(), "model_executor", None)
+        if executor is None or self._reports_loads:
+            return self._reports_loads
+        weights = self._weights
+        add = _weakly(executor.add_lora)
+        remove = _weakly(executor.remove_lora)
 
         def add_lora(lora_request: LoRARequest) -> Any:
-            with loras.loading(lora_request):
+            with weights.loading(lora_request):
                 return add()(lora_request)
 
         def remove_lora(lora_id: int) -> Any:
             result = remove()(lora_id)
-            loras.removed(lora_id)
+            weights.removed(lora_id)
             return result
 
-        loras.expect_every_load(slots_kept)
         executor.add_lora = add_lora
         executor.remove_lora = remove_lora
+        self._reports_loads = True
+        return True
+
+
+def _weakly(method: Callable[..., Any]) -> Callable[[], Any]:
+    """What is no method is the wrapper of another connector's link, which is weak already."""
+    return weakref.WeakMethod(method) if inspect.ismethod(method) else lambda: method
 
 
 def _calling_core() -> Any:
