@@ -21,6 +21,8 @@ def test_only_the_phase_policy_compares_a_phase_s_name():
     comparing = [
         file.relative_to(PACKAGE).as_posix()
         for file in PACKAGE.rglob("*.py")
-        if any(map(compares_a_phase, ast.walk(ast.parse(file.read_bytes()))))
+        # The reference shares no code with the rest.
+        if file.parent.name != "reference"
+        and any(map(compares_a_phase, ast.walk(ast.parse(file.read_bytes()))))
     ]
     assert comparing == ["legacy/phases.py"]

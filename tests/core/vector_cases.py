@@ -62,16 +62,19 @@ def cases():
 
 
 def expand(request):
-    """A vector's request, as the reference takes it."""
+    """A vector's request, with its tokens and its rows' bytes."""
     counted = [i * 2654435761 % 2**32 for i in range(request.get("token_count", 0))]
     rows = [row and (*row[:2], bytes.fromhex(row[2])) for row in request.get("embed_rows", [])]
-    return request | {"tokens": request.get("tokens", counted), "embed_rows": rows}
+    fields = {name: value for name, value in request.items() if name != "token_count"}
+    return fields | {"tokens": request.get("tokens", counted), "embed_rows": rows}
 
 
 def computed():
     for name, settings, request in cases():
         config = {"model": "org/vlm", "kv_dtype": "bfloat16", "chunk_size": 4} | settings
-        keys = reference.keys(config, expand(request), request.get("plugin_keys", ()))
+        record = expand(request)
+        plugin_keys = record.pop("plugin_keys", ())
+        keys = reference.keys(config, record, plugin_keys)
         yield {"name": name, "config": config, "request": request, "keys": list(map(list, keys))}
 
 
