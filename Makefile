@@ -13,7 +13,7 @@ export AWS_EC2_METADATA_DISABLED = true
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard keyengine/csrc/*)
 PIP := .venv/bin/python -m pip install --quiet
 
-.PHONY: demo test test-wheel lint sanitize test-engines bench bench-migrate bench-audit
+.PHONY: demo test test-wheel lint sanitize test-engines bench-migrate bench-audit
 
 demo: .venv/.base
 	@.venv/bin/python examples/demo.py
@@ -35,14 +35,6 @@ sanitize: .venv/.test
 
 test-engines: test-vllm-lmcache test-transformers-sdk
 	.venvs/engines/bin/python -m pytest tests/engines/conformance
-
-bench: .venvs/engines/.ready .venvs/sglang/.ready
-	mkdir -p build
-	.venvs/engines/bin/python benchmarks/peers.py lmcache-vllm build/lmcache-vllm.jsonl
-	PATH="$(CURDIR)/.venvs/sglang/bin:$$PATH" \
-		.venvs/sglang/bin/python benchmarks/peers.py sglang build/sglang.jsonl
-	.venvs/engines/bin/python benchmarks/keys.py docs/benchmarks/keys.md \
-		build/lmcache-vllm.jsonl build/sglang.jsonl
 
 bench-migrate: .venv/.test
 	.venv/bin/python benchmarks/migrate.py docs/benchmarks/migration.md

@@ -53,12 +53,17 @@ def speedup(row: Row) -> Spread:
     return Spread.of_ratios(row.peers[fastest_peer(row)], row.ours)
 
 
+def is_missed(row: Row) -> bool:
+    return row.goal is not None and speedup(row).median < row.goal
+
+
 def verdict(row: Row) -> str:
     if row.goal is None:
         return "-"
     ratio = speedup(row)
-    if ratio.median < row.goal:
-        return f"{row.goal:g}x, **missed**"
+    if is_missed(row):
+        # Two digits can round a miss up to its goal.
+        return f"{row.goal:g}x, **missed** by {math.ceil(100 * (1 - ratio.median / row.goal))}%"
     return f"{row.goal:g}x, {'met' if ratio.low >= row.goal else 'met within the spread'}"
 
 

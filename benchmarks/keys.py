@@ -1,128 +1,108 @@
-"""Measures how cost grows, and writes that and the peers' results as a page with a chart.
+"""Writes the results of the other benchmarks as a page with a chart.
 
 Usage: keys.py OUT.md RESULTS.jsonl...
 """
 
-import json
 import sys
+import textwrap
 import tracemalloc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from statistics import median
-from typing import Any
 
+from figures import fastest_peer, growth_table, is_missed, speed_table, speedup, two_digits
 from matplotlib import pyplot
-from timing import machine, race
+from results import Growth, Row, load
+from timing import machine
 
-from keyengine import KeyEngine, Media, Request, kernel
+from keyengine import KeyEngine, Request, kernel
 
-ENGINE = KeyEngine({"model": "m", "kv_dtype": "bfloat16"})
+METHOD = """\
+Each peer is the real package, in keyengine's own process. They take turns in a shuffled order, for
+15 rounds or more. A round keeps the best of three tries, in CPU time, and a time is the median of
+the rounds. A ratio is the median of the rounds' ratios, and its spread holds four rounds in five.
+Another machine gives other ratios.
 
-
-def growth() -> Iterator[str]:
-    steps = 256  # one chunk, so both trackers hash as often
-
-    def decode(count: int) -> Any:
-        tracker = ENGINE.track(Request(range(count)))
-
-        def run() -> None:
-            for _ in range(steps):
-                tracker.extend([17])
-
-        return run
-
-    def with_tokens(count: int) -> Any:
-        tokens = list(range(count))
-        return lambda: ENGINE.keys(Request(tokens)).digests
-
-    def with_media(count: int) -> Any:
-        media = [Media(f"{n:064x}", n, 1) for n in range(count)]
-        tokens = [9] * count
-        return lambda: ENGINE.keys(Request(tokens, mm=media)).digests
-
-    for what, make, sizes, calls, rounds in (
-        ("extend a tracker by one token", decode, (1_000, 1_000_000), steps, 9),
-        ("key a list of tokens", with_tokens, (100_000, 1_000_000), 1, 30),
-        ("key media items", with_media, (6_000, 60_000), 1, 10),
-    ):
-        small, large = map(median, race({str(n): make(n) for n in sizes}, rounds / 10).values())
-        yield (
-            f"| {what} | {small / calls / 1e3:,.1f} µs at {sizes[0]:,} "
-            f"| {large / calls / 1e3:,.1f} µs at {sizes[1]:,} | {large / small:.1f}x |"
-        )
+Unless a row says otherwise, it has 131,072 tokens in chunks of 256, and keyengine is timed from
+building the `Request` to the digests. No side builds key objects."""
 
 
 def bytes_a_token(chunk_size: int) -> float:
-    engine, tokens = ENGINE.derive(chunk_size=chunk_size), [5] * 1_000_000
+    engine = KeyEngine({"model": "m", "kv_dtype": "bfloat16", "chunk_size": chunk_size})
+    tokens = [5] * 1_000_000
     tracemalloc.start()
     engine.keys(Request(tokens))
-    peak = tracemalloc.get_traced_memory()[1]
+    _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return peak / len(tokens)
 
 
-def ratio(row: dict[str, Any], ours: str = "ours") -> float:
-    return min(row["peers"].values()) / row[ours]
+def notes(rows: Sequence[Row]) -> Iterator[str]:
+    workloads: dict[str, list[str]] = {}
+    for row in rows:
+        if row.note:
+            workloads.setdefault(row.note, []).append(row.workload)
+    for note, names in workloads.items():
+        item = f"- **{'; '.join(names)}.** {note}"
+        yield textwrap.fill(item, 100, subsequent_indent="  ", break_on_hyphens=False)
 
 
-def table_row(row: dict[str, Any]) -> str:
-    peers = ", ".join(f"{name} {time:.1f}" for name, time in row["peers"].items())
-    as_text = (
-        f"{row['ours_text']:.1f} ({ratio(row, 'ours_text'):.1f}x)" if row["ours_text"] else "-"
-    )
-    verdict = "met" if ratio(row) >= row["goal"] else "**missed**"
-    return (
-        f"| {row['workload']} | {peers} | {row['ours']:.1f} | **{ratio(row):.2f}x** "
-        f"| {row['goal']}x, {verdict} | {as_text} |"
-    )
-
-
-def draw(rows: list[dict[str, Any]], path: Path) -> None:
-    pyplot.rcParams["svg.hashsalt"] = "keyengine"
-    figure, axes = pyplot.subplots(figsize=(8, 4.6), layout="constrained")
-    labels = [f"{row['workload']}\n{min(row['peers'], key=row['peers'].get)}" for row in rows]
-    axes.barh(labels, [ratio(row) - 1 for row in rows], 0.55, left=1, color="#2f7ec7")
+def draw(rows: Sequence[Row], path: Path) -> None:
+    pyplot.rcParams.update({"svg.hashsalt": "keyengine", "svg.fonttype": "none", "font.size": 9})
+    figure, axes = pyplot.subplots(figsize=(9, 1 + 0.42 * len(rows)), layout="constrained")
     for position, row in enumerate(rows):
-        axes.text(1.06 * max(ratio(row), row["goal"]), position, f"{ratio(row):.1f}x", va="center")
-    axes.scatter(
-        [row["goal"] for row in rows], labels, 260, "#222", marker="|", zorder=3, label="goal"
-    )
-    axes.set(xscale="log", xlim=(0.8, 200), xlabel="times as fast as the fastest peer (log scale)")
-    axes.set_xticks([1, 2, 5, 10, 20, 50, 100], ["1", "2", "5", "10", "20", "50", "100"])
+        ratio = speedup(row)
+        color = "#d9822b" if is_missed(row) else "#2f7ec7"
+        axes.barh(position, ratio.median - 1, 0.55, left=1, color=color)
+        axes.hlines(position, ratio.low, ratio.high, "#222", linewidth=1)
+        axes.vlines(row.goal, position - 0.4, position + 0.4, "#222")
+        label = f"{two_digits(ratio.median)}x{', missed' if is_missed(row) else ''}"
+        axes.text(1.06 * max(ratio.high, row.goal), position, label, va="center")
+    labels = [f"{row.workload}\n{fastest_peer(row)}".replace("`", "") for row in rows]
+    axes.set_yticks(range(len(rows)), labels)
+    axes.set_xscale("log")
+    ticks = [0.5, 1, 2, 5, 10, 20, 50, 100, 200]
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.set_xlim(0.5, 2 * max(max(speedup(row).high, row.goal) for row in rows))
+    axes.set_xlabel("times as fast as the fastest peer; the upright mark is the goal")
     axes.invert_yaxis()
-    axes.legend(loc="lower right", frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(
         path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None
     )
 
 
-def main(out: Path, results: list[Path]) -> None:
-    rows = [json.loads(line) for file in results for line in file.read_text().splitlines()]
-    draw(rows, out.with_suffix(".svg"))
+def main(out: Path, files: list[Path]) -> None:
+    results = [result for file in files for result in load(file)]
+    rows = [result for result in results if isinstance(result, Row)]
+    with_goals = [row for row in rows if row.goal is not None]
+    others = [row for row in rows if row.goal is None]
+    draw(with_goals, out.with_suffix(".svg"))
+    met = sum(not is_missed(row) for row in with_goals)
     lines = [
         "# Speed of keys",
         "",
         f"Written by `make bench` on {machine()}, with the `{kernel.ACTIVE}` kernel.",
+        f"It met {met} of {len(with_goals)} goals.",
         "",
         f"![Speed over the fastest peer]({out.stem}.svg)",
         "",
-        "Times are medians in nanoseconds a token, on 131,072 tokens unless stated. Each peer is",
-        "the real package, in keyengine's own process, and they take turns within each round.",
-        "keyengine is timed from building the `Request` to the digests. Images are 1,536 tokens.",
+        METHOD,
         "",
-        "| workload | peers | keyengine | over the fastest | goal | with every key as text |",
-        "|---|---|---:|---:|---|---:|",
-        *map(table_row, rows),
+        "## Goals",
         "",
-        "LMCache and vLLM are timed to their hashes and build no key objects. SGLang returns hex",
-        "text, so the last column is the like-for-like one there; it takes uint32, not int32.",
+        *speed_table(with_goals),
+        "",
+        *notes(with_goals),
+        "",
+        "## Other comparisons",
+        "",
+        *speed_table(others),
+        "",
+        *notes(others),
         "",
         "## Growth",
         "",
-        "| work | small | large | ratio |",
-        "|---|---|---|---:|",
-        *growth(),
+        *growth_table([result for result in results if isinstance(result, Growth)]),
         "",
         f"Keying a million tokens takes {bytes_a_token(256):.1f} bytes a token of extra memory at "
         f"chunk size 256, and {bytes_a_token(16):.1f} at 16 (the peak, by `tracemalloc`).",

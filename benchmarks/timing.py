@@ -17,11 +17,12 @@ from typing import Any
 Work = Callable[[], object]
 
 _LEAST_ROUNDS = 15
+_TRIES = 3  # the first warms the caches, and any may be interrupted
 _SAMPLE_NANOSECONDS = 1_000_000  # long enough that reading the clock does not count
 
 
 def race(contenders: dict[str, Work], seconds: float = 2) -> dict[str, list[float]]:
-    """Each contender's nanoseconds a call, in each round. It is this thread's CPU time."""
+    """Each contender's nanoseconds a call, in each round: this thread's CPU time, at best."""
     calls = {name: _calls_in_a_sample(work) for name, work in contenders.items()}
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     # What runs first leaves the heap and the caches to what runs next, so the order changes.
@@ -31,8 +32,8 @@ def race(contenders: dict[str, Work], seconds: float = 2) -> dict[str, list[floa
         if finished >= _LEAST_ROUNDS and time.monotonic() > deadline:
             break
         for name in shuffler.sample(list(contenders), len(contenders)):
-            contenders[name]()  # each is timed on caches that it warmed itself
-            samples[name].append(_sample(contenders[name], calls[name]))
+            tries = [_sample(contenders[name], calls[name]) for _ in range(_TRIES)]
+            samples[name].append(min(tries))
     return samples
 
 
