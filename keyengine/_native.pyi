@@ -59,5 +59,8 @@ def last_words(digests: bytes, size: int, /) -> list[int]:
 def repeat_each(digests: bytes, size: int, length: int, /) -> bytes:
     """Each digest repeated until it fills `length` bytes."""
 
+def find_tokens(packed: bytes | bytearray, needle: bytes, start: int, end: int, /) -> int | None:
+    """The first position in [start, end) at which the packed tokens `needle` stand whole."""
+
 def tuple_step(parent: int, packed: bytes, /) -> int:
     """64-bit CPython's `hash((parent, tokens, ()))`, for a signed 64-bit `parent`."""

@@ -11,20 +11,21 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict, force_setattr
 
 from keyengine._util.dtypes import canonical_dtype
+from keyengine._util.frozen import FrozenDict
 from keyengine._util.textfile import READ_ERRORS, open_text
 from keyengine.errors import ConfigError, RequestError, quote, unknown_name
 from keyengine.key import MAX_SHARD_NUMBER
 from keyengine.legacy.phases import is_migrating
-from keyengine.request import values
+from keyengine.request import copies, values
 from keyengine.request.limits import MAX_TOKEN_ID, MAX_TOKENS, check_text
-
-ConfigSource: TypeAlias = "Config | Mapping[str, Any] | str | os.PathLike[str]"
 
 DEFAULT_PRODUCERS = ("mm_hash", "lora", "cache_salt", "prompt_embeds", "tags")
 # With the [namespace] table, what the namespace id is made from. Their order is part of schema 2.
 NAMESPACE_FIELDS = ("model", "revision", "kv_dtype", "chunk_size", "separator", "lookahead", "hash")
 MAX_CONFIG_CHARACTERS = 1 << 20
 VLLM_ALGORITHMS = ("sha256", "sha256_cbor", "sha256_cbor_64bit", "xxhash", "xxhash_cbor")
+
+_TABLES = ("namespace", "layout", "producer")
 
 _TokenId = Annotated[int, Meta(ge=0, le=MAX_TOKEN_ID)]
 _ShardCount = Annotated[int, Meta(ge=1, le=MAX_SHARD_NUMBER)]
@@ -71,7 +72,7 @@ class LegacyConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
 
 class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Checked settings. Make one with `Config.load`."""
+    """Checked settings, read-only at every depth. Make one with `Config.load`."""
 
     model: str
     kv_dtype: str
@@ -108,11 +109,21 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             check_text("revision", self.revision or "", allow_empty=True)
             values.encode(self.namespace, "[namespace]")
             values.encode(self.layout, "[layout]")
+            self._freeze()
         except RequestError as error:
             raise ConfigError(str(error)) from None
         for problem, message in self._contradictions():
             if problem:
                 raise ConfigError(message)
+
+    def _freeze(self) -> None:
+        force_setattr(self, "namespace", copies.frozen(self.namespace))
+        force_setattr(self, "layout", copies.frozen(self.layout))
+        tables = {name: copies.frozen_options(table) for name, table in self.producer.items()}
+        force_setattr(self, "producer", FrozenDict(tables))
+        for name in self.__struct_fields__:
+            if type(items := getattr(self, name)) is list:  # only `load` makes tuples of them
+                force_setattr(self, name, tuple(items))
 
     @property
     def stored_ranks(self) -> Ranks:
@@ -174,7 +185,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         ]
 
     @classmethod
-    def load(cls, source: ConfigSource, **overrides: Any) -> Self:
+    def load(cls, source: "ConfigSource", **overrides: Any) -> Self:
         """Check a mapping or a TOML file. An override of a table is merged into it."""
         settings = read_settings(source)
         for name, value in overrides.items():
@@ -195,10 +206,14 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise ConfigError("the config is nested too deeply, or is not valid Unicode") from None
 
 
+ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+
 def read_settings(source: ConfigSource) -> dict[str, Any]:
     """The settings that `source` states, not yet checked."""
     if isinstance(source, Config):
-        return asdict(source) | {"legacy": asdict(source.legacy)}
+        tables = {name: values.snapshot(getattr(source, name)) for name in _TABLES}
+        return asdict(source) | tables | {"legacy": asdict(source.legacy)}
     if isinstance(source, Mapping):
         return dict(source)
     if not isinstance(source, str | os.PathLike):

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from itertools import product, starmap
+from numbers import Real
 from typing import Any, Self
 
 from keyengine.config import Config, ConfigSource
@@ -97,24 +98,28 @@ class KeyEngine:
     def plan(self, request: Request) -> Plan:
         """The keys to read and to write in the configured phase."""
         keyer = self._keyer
-        extras = keyer.admit(_checked(request), legacy_only=not keyer.phase.uses_schema_2)
-        return keyer.plan(
-            request,
-            extras,
-            lambda: keyer.schema.keys(keyer.scope_for(request), request.packed_tokens, extras),
-            lambda: keyer.legacy_keys(request, keyer.config.legacy.schema),
-        )
+        phase = keyer.phase
+        extras = keyer.admit(_checked(request), not phase.uses_schema_2)
+        keys = None
+        if phase.uses_schema_2:
+            keys = keyer.schema.keys(keyer.scope_for(request), request.packed_tokens, extras)
+        if not phase.reads_legacy:
+            return keyer.plan(keys)
+        if lost := lost_by_legacy_key(keyer.config, request, extras):
+            return keyer.plan(keys, lost=lost)
+        return keyer.plan(keys, keyer.legacy.keys(request, phase.legacy_schema))
 
     def legacy_keys(self, request: Request, schema: int | None = None) -> LegacyKeys:
         """The keys that stock LMCache computes, **safe or not**. Serve from `plan`, never these."""
-        if schema not in (None, 0, 1):
+        if schema is not None and not (isinstance(schema, Real) and schema in (0, 1)):
             raise ConfigError(f"schema is {quote(schema)}; LMCache's schemas are 0 and 1")
-        chosen = self.config.legacy.schema if schema is None else schema
-        return self._keyer.legacy_keys(_checked(request), chosen)
+        chosen = self.config.legacy.schema if schema is None else int(schema)
+        return self._keyer.legacy.keys(_checked(request), chosen)
 
     def lost_by_legacy_key(self, request: Request) -> str | None:
         """The identity of `request` that a legacy key leaves out; None if it may use one."""
-        return lost_by_legacy_key(self.config, request, self._keyer.producers.extras(request))
+        extras = self._keyer.producers.extras(_checked(request))
+        return lost_by_legacy_key(self.config, request, extras)
 
     def stored_names(self, keys: KeyChain, *, all_shards: bool = False) -> list[str]:
         """The names that `keys` have in a store, under the configured `target`.

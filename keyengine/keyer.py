@@ -1,26 +1,27 @@
 """What an engine and its trackers share: a config, made ready to key requests."""
 
-from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 from msgspec.structs import replace
 
 from keyengine.config import Config
-from keyengine.key import Keys, Scope, end_of, tenant_handle
-from keyengine.legacy.keys import LegacyKeys, LegacySchema
-from keyengine.legacy.losses import lost_by_legacy_key
+from keyengine.key import Keys, Scope, tenant_handle
+from keyengine.legacy.keys import LegacyKeys, overruns
 from keyengine.legacy.phases import PhasePolicy
 from keyengine.legacy.plan import Plan
-from keyengine.producers.placeholder_substitution import PlaceholderSubstitution
+from keyengine.legacy.schema import LegacySchema
 from keyengine.producers.runner import ProducerRunner
 from keyengine.request import Request
 from keyengine.request.extra_key import EncodedKey
 from keyengine.request.placeholders import PlaceholderGuard
-from keyengine.request.tokens import TOKEN_BYTES
+from keyengine.request.tokens import pack
 from keyengine.schema.chained import Chained
 from keyengine.schema.segmented import Segmented
 from keyengine.schema.v2 import Hasher, layout_id
 from keyengine.targets import target_of
+
+_MOST_TENANTS = 1024
 
 
 class Keyer:
@@ -33,6 +34,10 @@ class Keyer:
         self.target = target_of(config)
         self.clean_for_matches = config.legacy.clean_for == hasher.namespace_id
         self.phase = PhasePolicy.of(self)
+        self._needles = {token: pack([token]) for token in config.placeholder_token_ids}
+        self._scopes: dict[bytes, Scope] = {}  # by salt, for the tenants that were seen lately
+        is_unvouched = self.phase.is_migrating and not self.phase.reads_legacy
+        self._no_legacy = "not_clean" if is_unvouched else None
         if self.phase.reads_legacy:
             _ = self.legacy  # a profile that cannot be recomputed fails at start-up
 
@@ -42,42 +47,40 @@ class Keyer:
 
     def scope_for(self, request: Request) -> Scope:
         salt = request.cache_salt
-        return self.scope if salt is None else replace(self.scope, tenant=tenant_handle(salt))
+        if salt is None:
+            return self.scope
+        spelled = salt.encode()  # a subclass of str could call two salts equal
+        scope = self._scopes.get(spelled)
+        if scope is None:
+            if len(self._scopes) >= _MOST_TENANTS:
+                self._scopes.clear()
+            scope = self._scopes[spelled] = replace(self.scope, tenant=tenant_handle(salt))
+        return scope
 
-    def guard_for(self, request: Request) -> PlaceholderGuard | None:
-        ids = self.config.placeholder_token_ids
-        return PlaceholderGuard(ids, request.mm) if ids else None
+    def new_guard(self) -> PlaceholderGuard | None:
+        return PlaceholderGuard(self._needles) if self._needles else None
 
-    def admit(self, request: Request, *, legacy_only: bool = False) -> list[EncodedKey]:
+    def admit(self, request: Request, legacy_only: bool = False) -> list[EncodedKey]:
         """The request's extra keys, or the reason why it cannot be keyed."""
-        self.producers.check_covered(request, legacy_only=legacy_only)
-        if guard := self.guard_for(request):
-            guard.check(request.packed_tokens)
-        return self.producers.extras(request)
-
-    def legacy_keys(
-        self, request: Request, schema: int, earlier: LegacyKeys | None = None
-    ) -> LegacyKeys:
-        packed = PlaceholderSubstitution.rewrite(request, schema)
-        return self.legacy.keys(request, packed, schema, earlier)
+        producers = self.producers
+        fields = request.identity_fields()
+        if fields:
+            producers.check_covered(fields, legacy_only)
+        if self._needles:
+            PlaceholderGuard(self._needles).check(request.packed_tokens, request.mm)
+        return producers.extras(request, fields) if fields or producers.plugins else []
 
     def plan(
-        self,
-        identity: Request,
-        extras: Sequence[EncodedKey],
-        keys: Callable[[], Keys],
-        legacy_keys: Callable[[], LegacyKeys],
+        self, keys: Keys | None, old: LegacyKeys | None = None, *, lost: str | None = None
     ) -> Plan:
-        """Only the chains that the phase needs are hashed."""
-        phase = self.phase
-        current = (keys(),) if phase.uses_schema_2 else ()
-        if not phase.reads_legacy:
-            return Plan(current, current, "not_clean" if phase.is_migrating else None)
-        lost = lost_by_legacy_key(self.config, identity, extras)
-        if lost is not None:
-            return Plan(current, current, lost)
-        old = legacy_keys()
-        if self.config.separator and end_of(old.spans) * TOKEN_BYTES > len(old.packed_tokens):
-            return Plan(current, current, "separator")  # overlapping matches moved LMCache's spans
+        """From the chains that the phase reads, or what legacy keys would have `lost`."""
+        current = () if keys is None else (keys,)
+        if old is None:
+            return Plan(current, current, lost or self._no_legacy)
+        if self.config.separator and overruns(old):
+            return Plan(current, current, "separator")
         both = (*current, old)
-        return Plan(both, both if phase.writes_legacy else current)
+        return Plan(both, both if self.phase.writes_legacy else current)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Keyer, (self.config, self.producers)

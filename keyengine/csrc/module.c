@@ -56,6 +56,7 @@ static PyMethodDef methods[] = {
     FAST(split),
     FAST(last_words),
     FAST(repeat_each),
+    FAST(find_tokens),
     {"tuple_step", ke_tuple_step, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -21,6 +21,7 @@ ke_extras *ke_bind(PyObject *keys, Py_ssize_t chunk_size, Py_ssize_t lookahead, 
 typedef PyObject *ke_fast_fn(PyObject *module, PyObject *const *args, Py_ssize_t given);
 ke_fast_fn ke_chain, ke_chunks, ke_digest_rows, ke_row_keys;
 ke_fast_fn ke_spell, ke_split, ke_last_words, ke_repeat_each;
+ke_fast_fn ke_find_tokens;
 
 PyObject *ke_pack_ints(PyObject *module, PyObject *sequence);
 PyObject *ke_pack_buffer(PyObject *module, PyObject *args);

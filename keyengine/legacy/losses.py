@@ -1,16 +1,17 @@
 """A legacy key leaves identity out, so every use of one needs a reason why it is safe."""
 
-from collections.abc import Sequence
-from itertools import zip_longest
+from collections.abc import Iterable, Sequence
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from keyengine.config import Config
-from keyengine.legacy.keys import is_mp_salt
 from keyengine.legacy.lmcache_names import through_file_name
+from keyengine.legacy.schema import is_mp_salt
 from keyengine.producers.loader import BUILT_IN
 from keyengine.producers.mm_hash import is_client_uuid, is_counter_id
 from keyengine.request import Request
 from keyengine.request.extra_key import EncodedKey
+from keyengine.request.identity import Media
 
 
 class LostMedia(NamedTuple):
@@ -22,15 +23,23 @@ def lost_by_legacy_key(
     config: Config, request: Request, extras: Sequence[EncodedKey]
 ) -> str | None:
     """The identity of `request` that a legacy key would lose; None if it carries all of it."""
+    has_plugin_keys = any(extra.producer not in BUILT_IN for extra in extras)
+    lost = lost_besides_media(config, request, request.prompt_embeds is not None, has_plugin_keys)
+    media = None if lost else lost_media(request, config.legacy.schema)
+    return lost if media is None else media.reason
+
+
+def lost_besides_media(
+    config: Config, request: Request, has_embeds: bool, has_plugin_keys: bool
+) -> str | None:
+    """Of `request` it reads only what stays as the request grows or is cut back."""
     is_mp = config.legacy.path == "mp"
     salt = request.cache_salt
     if request.lora is not None:
         return "lora"
-    if request.prompt_embeds is not None:
+    if has_embeds:
         return "prompt_embeds"
-    if any("." in field for field in request.identity_fields()) or any(
-        extra.producer not in BUILT_IN for extra in extras
-    ):
+    if has_plugin_keys or any("." in field for field in request.identity_fields()):
         return "plugin"
     if config.lookahead:
         return "lookahead"
@@ -38,16 +47,17 @@ def lost_by_legacy_key(
         return "cache_salt"
     if request.tags and (is_mp or not _tags_read_back(request)):
         return "tags"
-    if config.separator and is_mp:
-        return "separator"
-    media = lost_media(request, config.legacy.schema)
-    return None if media is None else media.reason
+    return "separator" if config.separator and is_mp else None
 
 
 def lost_media(request: Request, schema: int) -> LostMedia | None:
     """The first token from which substitution does not carry the media in full, and why not."""
-    in_order = sorted(request.mm, key=lambda item: item.offset)
-    for item, following in zip_longest(in_order, in_order[1:]):
+    return first_lost(sorted(request.mm, key=lambda item: item.offset), schema)
+
+
+def first_lost(by_offset: Iterable[Media], schema: int) -> LostMedia | None:
+    for item, following in pairwise(chain(by_offset, [None])):
+        assert item is not None
         if schema == 0:
             return LostMedia(item.offset, "media_16_bit")
         # Substitution forgets the span's tokens and length, which only a content id determines.

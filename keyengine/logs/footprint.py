@@ -101,7 +101,7 @@ class Footprinter:
         self._keyer = Keyer(config, ProducerRunner(engine.producers))
         self._schema = Chained(config, Hasher(config))
         self._overriding = None if type(engine).keys is KeyEngine.keys else engine
-        self._guard = self._keyer.guard_for(Request(()))
+        self._guard = self._keyer.new_guard()
         self._legacy_keeps_tail = config.partial_chunks and old.path != "mp"
         # A short tail is easy to guess, so it gets an id only where a stored name shows it too.
         keys_tail = config.partial_chunks and not config.lookahead

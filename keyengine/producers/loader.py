@@ -3,6 +3,7 @@
 import inspect
 import pkgutil
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from keyengine.producers.placeholder_substitution import PlaceholderSubstitution
 from keyengine.producers.prompt_embeds import PromptEmbedsProducer
 from keyengine.producers.tags import TagsProducer
 from keyengine.request import IDENTITY_FIELDS
+from keyengine.request.copies import copy_data
 
 ENTRY_POINT_GROUP = "keyengine.producers"
 BUILT_IN: dict[str, Callable[..., Producer]] = {
@@ -31,15 +33,14 @@ _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 
 def load_producers(config: Config, plugins: Sequence[Producer]) -> tuple[Producer, ...]:
     """The producers that `config` names, then `plugins`, which are built already."""
-    options = dict(config.producer)
+    options = copy_data(config.producer)  # a producer may keep and edit what it is given
     producers = [_build(spelling, options) for spelling in config.producers]
     if options:
         problem = unknown_name("[producer.NAME] table", next(iter(options)), config.producers)
         raise ConfigError(f"{problem}; options are for the producers listed in 'producers'")
     producers += plugins
-    names = [_checked_name(producer) for producer in producers]
-    for name in names:
-        if names.count(name) > 1:
+    for name, count in Counter(map(_checked_name, producers)).items():
+        if count > 1:
             raise ConfigError(f"two producers are named {name!r}; list each once")
     return tuple(producers)
 

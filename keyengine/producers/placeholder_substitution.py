@@ -5,14 +5,16 @@ It serves schemas 0 and 1 during a migration. docs/adr/0005-end-of-substitution.
 
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from hashlib import sha256
+from heapq import heappop, heappush
 from typing import Any
 
 from keyengine.errors import RequestError
 from keyengine.request import Request
 from keyengine.request.extra_key import ExtraKey
+from keyengine.request.identity import Media
 from keyengine.request.tokens import TOKEN_BYTES
 
 _WORDS_PER_BLOCK = 8
@@ -35,17 +37,46 @@ class PlaceholderSubstitution:
     @staticmethod
     def rewrite(request: Request, schema: int) -> bytes:
         """The packed tokens that LMCache hashed. Where spans overlap, the later item wins."""
-        if not request.mm:
-            return request.packed_tokens
-        packed = bytearray(request.packed_tokens)
-        for item in request.mm:
-            length = min(item.end, len(packed) // TOKEN_BYTES) - item.offset
-            if length > 0:
-                identifier = item.legacy_identifier or item.identifier
-                derive = _fill_16_bit if schema == 0 else _fill_31_bit
-                start = item.offset * TOKEN_BYTES
-                packed[start : start + length * TOKEN_BYTES] = derive(identifier, length)
-        return bytes(packed)
+        return substitute(request.packed_tokens, request.mm, schema)
+
+
+def substitute(packed: bytes, media: Sequence[Media], schema: int, since: int = 0) -> bytes:
+    """`packed`, which holds the tokens from position `since` on, with `media` written over it."""
+    if not media:
+        return packed
+    fill = _fill_16_bit if schema == 0 else _fill_31_bit
+    spans = [(item.offset - since, item.end - since) for item in media]
+    words = bytearray(packed)
+    for index, start, end in _visible(spans, len(packed) // TOKEN_BYTES):
+        item = media[index]
+        identifier = item.legacy_identifier or item.identifier
+        skipped = since + start - item.offset
+        words[start * TOKEN_BYTES : end * TOKEN_BYTES] = fill(identifier, end - start, skipped)
+    return bytes(words)
+
+
+def _visible(spans: Sequence[tuple[int, int]], count: int) -> Iterator[tuple[int, int, int]]:
+    """(index, start, end) for each part of a span within [0, count) that no later span covers."""
+    waiting = sorted([(start, index) for index, (start, _) in enumerate(spans)], reverse=True)
+    waiting.insert(0, (count, -1))
+    begun: list[tuple[int, int]] = []  # a heap of (-index, end), so the latest span is on top
+    at = 0
+    while at < count:
+        next_start, index = waiting[-1]
+        if next_start <= at:
+            waiting.pop()
+            _, end = spans[index]
+            heappush(begun, (-index, end))
+        elif not begun:
+            at = next_start
+        else:
+            negated, end = begun[0]
+            if end <= at:
+                heappop(begun)
+            else:
+                until = min(end, next_start, count)
+                yield -negated, at, until
+                at = until
 
 
 def mm_hash_to_token_values(identifier: str, length: int) -> tuple[int, ...]:
@@ -74,34 +105,34 @@ def apply_mm_hashes_to_token_ids(
         )
     if any(span.offset < 0 or span.length < 0 for span in mm_positions):
         raise _SubstitutionError("mm_positions holds a negative offset or length")
-    for identifier, span in zip(mm_hashes, mm_positions, strict=True):
-        length = min(span.length, len(token_ids) - span.offset)
-        if length > 0:
-            words = bytearray(_fill_31_bit(str(identifier), length))
-            token_ids[span.offset : span.offset + length] = torch.frombuffer(
-                words, dtype=torch.int32
-            )
+    spans = [(int(span.offset), int(span.offset + span.length)) for span in mm_positions]
+    for index, start, end in _visible(spans, len(token_ids)):
+        offset, _ = spans[index]
+        words = bytearray(_fill_31_bit(str(mm_hashes[index]), end - start, start - offset))
+        token_ids[start:end] = torch.frombuffer(words, dtype=torch.int32)
     return token_ids
 
 
-def _fill_16_bit(identifier: str, length: int) -> bytes:
+def _fill_16_bit(identifier: str, length: int, skipped: int) -> bytes:
     trimmed = identifier.strip()
     number = _HEX_NUMBER.fullmatch(trimmed)
     digits = number[1][-4:] if number else sha256(trimmed.encode()).hexdigest()[:4]
     return int(digits, 16).to_bytes(TOKEN_BYTES, "little") * length
 
 
-def _fill_31_bit(identifier: str, length: int) -> bytes:
+def _fill_31_bit(identifier: str, length: int, skipped: int = 0) -> bytes:
+    """The `length` values of a span that follow its first `skipped`."""
     if length < 0:
         raise _SubstitutionError(f"length is {length}; it must be non-negative")
     derive = _derive_cached if length <= _LONGEST_CACHED_SPAN else _derive
-    return derive(identifier, length)
+    return derive(identifier, length, skipped)
 
 
-def _derive(identifier: str, length: int) -> bytes:
+def _derive(identifier: str, length: int, skipped: int) -> bytes:
     seed = sha256(identifier.encode()).digest()
-    blocks = range(-(-length // _WORDS_PER_BLOCK))
+    blocks = range(skipped // _WORDS_PER_BLOCK, -(-(skipped + length) // _WORDS_PER_BLOCK))
     stream = b"".join([sha256(seed + block.to_bytes(8)).digest() for block in blocks])
+    stream = stream[skipped % _WORDS_PER_BLOCK * TOKEN_BYTES :]
     # Byte planes turn big-endian words around and clear their top bits with no loop over tokens.
     size = length * TOKEN_BYTES
     words = bytearray(size)
@@ -111,5 +142,5 @@ def _derive(identifier: str, length: int) -> bytes:
     return bytes(words)
 
 
-# A tracker substitutes the same items again as its request grows.
+# Each turn of a chat has the media of the turns before.
 _derive_cached = lru_cache(maxsize=128)(_derive)

@@ -1,5 +1,7 @@
 """What a producer says about a request."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -31,3 +33,9 @@ class EncodedKey(NamedTuple):
     value: bytes
     start: int
     end: int | None
+
+
+# From a tuple of its fields. It takes a third of the time of the class's own constructor.
+encoded_key: Callable[[tuple[str, bytes, int, int | None]], EncodedKey] = partial(
+    tuple.__new__, EncodedKey
+)

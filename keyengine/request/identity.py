@@ -7,7 +7,7 @@ from msgspec.structs import force_setattr
 
 from keyengine.errors import RequestError
 from keyengine.request.arrays import read_array
-from keyengine.request.limits import check_position, check_text, check_token_count
+from keyengine.request.limits import MAX_POSITION, check_position, check_text, check_token_count
 from keyengine.request.rows import digest_rows
 
 
@@ -24,8 +24,12 @@ class Media(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True)
 
     def __post_init__(self) -> None:
         check_text("media identifier", self.identifier)
-        force_setattr(self, "offset", check_position("media offset", self.offset))
-        force_setattr(self, "length", check_position("media length", self.length, least=1))
+        offset = self.offset
+        if type(offset) is not int or not 0 <= offset <= MAX_POSITION:
+            force_setattr(self, "offset", check_position("media offset", offset))
+        length = self.length
+        if type(length) is not int or not 1 <= length <= MAX_POSITION:
+            force_setattr(self, "length", check_position("media length", length, least=1))
         if self.legacy_identifier is not None:
             check_text("media legacy_identifier", self.legacy_identifier)
 
@@ -45,7 +49,9 @@ class LoRA(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
         if self.digest is not None:
             check_text("lora digest", self.digest)
         check_text("lora name", self.name, allow_empty=self.digest is not None)
-        force_setattr(self, "start", check_position("lora start", self.start))
+        start = self.start
+        if type(start) is not int or not 0 <= start <= MAX_POSITION:
+            force_setattr(self, "start", check_position("lora start", start))
 
 
 class PromptEmbeds(Struct, frozen=True, forbid_unknown_fields=True):

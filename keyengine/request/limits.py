@@ -9,10 +9,16 @@ MAX_TOKENS = 2**24
 MAX_MEDIA_ITEMS = 65_536
 MAX_TEXT_BYTES = 4096
 MAX_POSITION = 2**32 - 1
+# Identity that each key of a request has to repeat costs its size times the number of keys.
+MAX_REPEATED_BYTES = 64 << 20
+MAX_REPEATED_BYTES_A_KEY = 16 << 10
+LEAST_REPEAT_BYTES = 512  # building a short record takes as long as hashing this much
 
 
 def check_text(field: str, value: object, *, allow_empty: bool = False) -> str:
     """Return `value` if it is valid text. It may be a salt, so no message quotes it."""
+    if type(value) is str and 0 < len(value) <= MAX_TEXT_BYTES and value.isascii():
+        return value
     if not isinstance(value, str):
         raise RequestError(f"{field} is of type {type(value).__name__}; pass text")
     if not value and not allow_empty:
@@ -44,4 +50,17 @@ def check_token_count(count: int) -> None:
     if count > MAX_TOKENS:
         raise LimitError(
             f"tokens has {count:,} ids, past the limit of {MAX_TOKENS:,} (2^24) a request"
+        )
+
+
+def check_media_count(count: int) -> None:
+    if count > MAX_MEDIA_ITEMS:
+        raise LimitError(f"mm has {count:,} items, past the limit of {MAX_MEDIA_ITEMS:,} a request")
+
+
+def check_repeated_bytes(repeated: int, key_count: int, what: str, where: str) -> None:
+    if repeated > MAX_REPEATED_BYTES + MAX_REPEATED_BYTES_A_KEY * key_count:
+        raise LimitError(
+            f"the request's {what} would repeat {repeated:,} bytes in {key_count:,} {where}, past "
+            "the limit of 64 MiB, and 16 KiB more for each; pass fewer, or a digest of them"
         )

@@ -1,14 +1,15 @@
 """A prompt with all its identity. It is checked once, when built, and never changes."""
 
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from types import MappingProxyType
 from typing import Any, Never, Self, TypeAlias
 
 from keyengine.errors import LimitError, RequestError, quote, unknown_name
-from keyengine.request import values
+from keyengine.request import copies, values
 from keyengine.request.identity import LoRA, Media, PromptEmbeds
-from keyengine.request.limits import MAX_MEDIA_ITEMS, check_text, check_token_count
-from keyengine.request.tokens import TOKEN_BYTES, pack, unpack
+from keyengine.request.limits import MAX_MEDIA_ITEMS, check_media_count, check_text
+from keyengine.request.tokens import TokenView, copy_packed, pack, unpack
 
 TagValue: TypeAlias = str | int | float | bool
 
@@ -54,12 +55,12 @@ class Request:
             raise RequestError(f"{problem}; a plugin's fields go in extra")
         self._packed = pack(tokens)
         self._mm = () if mm is None else check_media(mm)
-        self._lora = None if lora is None else _check_lora(lora)
+        self._lora = lora if lora is None or type(lora) is LoRA else _check_lora(lora)
         if cache_salt is not None:
-            check_text("cache_salt", cache_salt, allow_empty=True)
-        self._cache_salt = cache_salt or None
+            cache_salt = check_text("cache_salt", cache_salt, allow_empty=True) or None
+        self._cache_salt = cache_salt
         self._prompt_embeds = None if prompt_embeds is None else _check_embeds(prompt_embeds)
-        self._extra = _EMPTY if extra is None else MappingProxyType(_present("extra", extra))
+        self._extra = _EMPTY if extra is None else copies.sealed(_present("extra", extra))
         self._tags = self._request_configs = _EMPTY
         if tags is not None or request_configs is not None:
             self._tags, self._request_configs = _gather_tags(tags, request_configs)
@@ -67,12 +68,9 @@ class Request:
     @classmethod
     def from_packed(cls, packed: bytes, **identity: Any) -> Self:
         """Build a request from token ids already packed as uint32 little-endian."""
-        if not isinstance(packed, bytes | bytearray | memoryview):
-            raise RequestError(f"packed tokens are of type {type(packed).__name__}; pass bytes")
-        packed = bytes(packed)
-        if len(packed) % TOKEN_BYTES:
-            raise RequestError(f"packed tokens have {len(packed)} bytes; pass 4 for each id")
-        check_token_count(len(packed) // TOKEN_BYTES)
+        if "tokens" in identity:
+            raise RequestError("from_packed takes the tokens as its first argument only")
+        packed = copy_packed(packed)
         request = cls((), **identity)
         request._packed = packed
         return request
@@ -90,7 +88,7 @@ class Request:
         return self._packed
 
     @property
-    def tokens(self) -> "memoryview[int]":
+    def tokens(self) -> TokenView:
         """The token ids, as a read-only sequence of ints."""
         return unpack(self.packed_tokens)
 
@@ -136,11 +134,11 @@ class Request:
             fields.append("prompt_embeds")
         if self._tags:
             fields.append("tags")
-        for name in self._request_configs:
-            if not name.startswith("lmcache."):
-                fields.append(f"request_configs.{name}")
-        for name in self._extra:
-            fields.append(f"extra.{name}")
+        if self._request_configs is not _EMPTY:
+            own = [name for name in self._request_configs if not name.startswith("lmcache.")]
+            fields += [f"request_configs.{name}" for name in own]
+        if self._extra is not _EMPTY:
+            fields += [f"extra.{name}" for name in self._extra]
         return fields
 
     def _identity(self) -> dict[str, Any]:
@@ -154,9 +152,9 @@ class Request:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Request):
             return NotImplemented
-        return (
+        return self is other or (
             self.packed_tokens == other.packed_tokens
-            and self._identity() == other._identity()
+            and copies.is_same(self._identity(), other._identity())
             # To Python 1, 1.0 and True are equal, but they have different keys.
             and values.encode(self._tags) == values.encode(other._tags)
         )
@@ -176,16 +174,36 @@ def _restore(packed: bytes, identity: dict[str, Any]) -> Request:
     return Request.from_packed(packed, **identity)
 
 
+def for_one_reader(request: Request) -> Request:
+    """An equal request that copies each editable value only once, however often it is read."""
+    extra = copies.for_one_reader(request._extra)
+    request_configs = copies.for_one_reader(request._request_configs)
+    if extra is request._extra and request_configs is request._request_configs:
+        return request
+    own = object.__new__(type(request))
+    state: Any = object.__getstate__(request)
+    attributes, slots = state
+    for name, value in ((attributes or {}) | slots).items():
+        object.__setattr__(own, name, value)
+    own._extra = extra
+    own._request_configs = request_configs
+    return own
+
+
 def check_media(mm: Iterable[Media]) -> tuple[Media, ...]:
-    if not isinstance(mm, Iterable):
-        raise RequestError(f"mm is {quote(mm)}; pass a list of Media")
-    items = tuple(mm)
+    if type(mm) is list or type(mm) is tuple:
+        items = tuple(mm)
+    else:
+        try:
+            source = iter(mm)
+        except TypeError:
+            raise RequestError(f"mm is {quote(mm)}; pass a list of Media") from None
+        items = tuple(islice(source, MAX_MEDIA_ITEMS + 1))
     if len(items) > MAX_MEDIA_ITEMS:
-        raise LimitError(
-            f"mm has {len(items):,} items, past the limit of {MAX_MEDIA_ITEMS:,} a request"
-        )
-    for index, item in enumerate(items):
+        check_media_count(len(items))
+    for item in items:
         if not isinstance(item, Media):
+            index = [isinstance(each, Media) for each in items].index(False)
             raise RequestError(
                 f"mm[{index}] is {quote(item)}; pass Media(identifier, offset, length)"
             )
@@ -212,7 +230,7 @@ def _present(field: str, mapping: object) -> dict[str, Any]:
     if not isinstance(mapping, Mapping):
         raise RequestError(f"{field} is of type {type(mapping).__name__}; pass a mapping")
     try:
-        copy = values.snapshot(mapping)
+        copy = copies.copy_all(mapping)
     except RecursionError:
         raise LimitError(f"{field} is nested too deeply; flatten it") from None
     return {
@@ -231,7 +249,7 @@ def _gather_tags(
         name = check_text("a name in tags", setting.removeprefix(TAG_PREFIX))
         value = others.pop(setting)
         earlier = gathered.setdefault(name, value)
-        if type(earlier) is not type(value) or earlier != value:
+        if earlier is not value and not _is_one_tag(earlier, value):
             raise RequestError(
                 f"tag {quote(name)} has one value in tags and another in request_configs; pass one"
             )
@@ -241,4 +259,9 @@ def _gather_tags(
             values.encode(value, field)
         else:
             check_text(field, value, allow_empty=True)
-    return MappingProxyType(gathered), MappingProxyType(others)
+    return MappingProxyType(gathered), copies.sealed(others)
+
+
+def _is_one_tag(left: object, right: object) -> bool:
+    """To Python 0.0 and -0.0 are equal, but they have different keys."""
+    return type(left) is type(right) and values.encode(left, "tags") == values.encode(right, "tags")

@@ -6,11 +6,15 @@ These bytes are part of schema 2 and never change; docs/spec.md defines them.
 import struct
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, ForwardRef, TypeAlias
 
 from keyengine.errors import RequestError, quote
 
-Value: TypeAlias = "bool | int | float | str | bytes | Sequence[Value] | Mapping[str, Value] | None"
+if TYPE_CHECKING:
+    _Item: TypeAlias = "Value"
+else:
+    _Item = ForwardRef("Value", module=__name__)  # so that it resolves in any module's annotations
+Value: TypeAlias = bool | int | float | str | bytes | Sequence[_Item] | Mapping[str, _Item] | None
 
 MAX_DEPTH = 32
 _head = struct.Struct("<cI").pack
@@ -48,6 +52,11 @@ def encode(value: object, field: str = "value", _depth: int = 0) -> bytes:
         f"{field} holds {quote(value)}; pass None, a bool, a number, text, bytes, "
         "or lists and text-keyed mappings of those"
     )
+
+
+def pair_head(first: object) -> bytes:
+    """What stands before the second item's encoding in that of [first, second]."""
+    return _head(b"l", 2) + encode(first)
 
 
 def snapshot(value: Any) -> Any:

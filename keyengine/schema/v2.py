@@ -5,35 +5,19 @@ import io
 import struct
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Protocol, TypeAlias
 
 import xxhash
 
 from keyengine.config import NAMESPACE_FIELDS, Config
 from keyengine.kernel import SHA256_INDEX, native
-from keyengine.key import Keys, Scope
 from keyengine.request import values
 from keyengine.request.extra_key import EncodedKey
-from keyengine.request.tokens import TOKEN_BYTES
-
-Packed: TypeAlias = bytes | bytearray
+from keyengine.request.tokens import TOKEN_BYTES, Packed
 
 _ID_DIGITS = 16
 _LIST_OF_FOUR = b"l" + struct.pack("<I", 4)
 _closed_span = struct.Struct("<cqcq").pack
 _open_span = struct.Struct("<cqc").pack
-
-
-class HashState(Protocol):
-    """The hashing done so far for one growing request."""
-
-    def rewind(self, token_count: int, extras: Sequence[EncodedKey]) -> None:
-        """Forget what depends on tokens from `token_count` on, or on extras that are not these."""
-
-    def advance(self, packed: Packed) -> None:
-        """Hash what more tokens can no longer change."""
-
-    def keys(self, scope: Scope, packed: Packed) -> Keys: ...
 
 
 def _sha256(data: Packed | memoryview) -> bytes:

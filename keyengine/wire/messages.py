@@ -22,6 +22,7 @@ from keyengine.errors import (
 )
 from keyengine.wire.errors import MismatchError, ProtocolError, UnavailableError
 from keyengine.wire.payloads import WireKeys, WireRequest
+from keyengine.wire.repeats import has_repeated_key
 from keyengine.wire.settings import Settings
 
 PROTOCOL = 1
@@ -153,7 +154,14 @@ def decode(data: bytes | Raw, shape: Any, what: str) -> Any:
     try:
         # Skimming allocates nothing, whereas decoding trusts a list that claims 2^32 items.
         _skim(data)
-        return _decoder(shape).decode(data)
+        decoded = _decoder(shape).decode(data)
+        # A header is read again in full, and by then a refusal can name the call's id.
+        if shape is not Preamble and has_repeated_key(data, decoded):
+            raise ProtocolError(
+                f"{what} has a map with one key twice, and either value may be the identity; "
+                "send each key once"
+            )
+        return decoded
     except msgspec.ValidationError as error:
         problem = ascii(str(error)[:_LONGEST_PROBLEM])[1:-1]
         if problem.startswith("Object contains unknown field"):

@@ -129,4 +129,4 @@ class WireKeys(Struct, frozen=True, forbid_unknown_fields=True):
             if not reached <= start < end:
                 raise KeyFormatError(f"the span [{start}, {end}) is empty or out of order")
             reached = end
-        return Keys(scope, size, self.digests, b"", self.spans, reached)
+        return Keys(scope, size, self.digests, b"", tuple(self.spans), reached)
