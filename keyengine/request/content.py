@@ -85,17 +85,21 @@ def _orientation(image: Any) -> Any:
 
 def lora_files(folder: str | os.PathLike[str]) -> list[Path]:
     """The files of a PEFT adapter that decide its KV: its config, then its weights by name."""
-    root = Path(folder)
-    with os.scandir(root) as entries:
+    return [Path(folder, name) for name in lora_file_names(folder)]
+
+
+def lora_file_names(folder: str | os.PathLike[str]) -> list[str]:
+    with os.scandir(folder) as entries:
         # Some trainers keep a second copy in a subfolder, which no engine reads.
         names = [
             entry.name
             for entry in entries
             if entry.name.startswith(_WEIGHT_PREFIXES) and entry.is_file()
         ]
-    if not any(name.startswith("adapter_model") for name in names):
+    names.sort()
+    if not names or not names[0].startswith("adapter_model"):  # which sorts first
         raise FileNotFoundError("it holds no adapter_model file")
-    return [root / name for name in (_LORA_CONFIG, *sorted(names))]
+    return [_LORA_CONFIG, *names]
 
 
 def adapter_digest(folder: str | os.PathLike[str]) -> str:

@@ -14,11 +14,13 @@ class Bypasses:
     """Counts the requests that bypassed the cache, by reason."""
 
     def __init__(self) -> None:
+        self.total = 0
         self._counts: Counter[str] = Counter()
         self._lock = threading.Lock()
 
     def record(self, error: KeyEngineError, request_id: str | None = None) -> None:
         with self._lock:
+            self.total += 1
             self._counts[error.reason] += 1
             count = self._counts[error.reason]
         if is_worth_logging(count):

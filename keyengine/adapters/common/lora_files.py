@@ -1,14 +1,17 @@
 """A LoRA's files at one moment, and their digest."""
 
+import os
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
+
+from msgspec import Struct
 
 from keyengine.errors import IdentityError, RequestError
-from keyengine.request.content import adapter_digest, lora_files
+from keyengine.request.content import adapter_digest, lora_file_names
 
 
-class _FileState(NamedTuple):
+class _FileState(Struct, frozen=True):
     name: str
     inode: int
     size: int
@@ -16,16 +19,18 @@ class _FileState(NamedTuple):
     changed: int
 
 
-class LoRAFiles(NamedTuple):
-    """Any write gives another value."""
+class LoRAFiles(Struct, frozen=True):
+    """Any write gives another value. An engine takes one at each use, so paths stay text."""
 
-    folder: Path
+    folder: str
     files: tuple[_FileState, ...]
 
     @classmethod
-    def now(cls, folder: Path) -> Self:
+    def now(cls, folder: str | Path) -> Self:
+        folder = os.fspath(folder)
         try:
-            return cls(folder, tuple(map(_state_of, lora_files(folder))))
+            # The folder is listed each time: not every file system changes its time for a new file.
+            return cls(folder, tuple([_state_of(folder, name) for name in lora_file_names(folder)]))
         except OSError as error:
             raise _unreadable(folder, error) from None
 
@@ -34,21 +39,19 @@ class LoRAFiles(NamedTuple):
 
     def last_change(self) -> int:
         """Unlike mtime, ctime cannot be set back. A swapped folder or link counts as a change."""
-        folder = self.folder
+        folder = Path(self.folder)
         links = [*(folder / file.name for file in self.files), folder, *folder.parents]
         try:
             times = [folder.stat().st_ctime_ns]
             times += [path.lstat().st_ctime_ns for path in links if path.is_symlink()]
         except OSError as error:
-            raise _unreadable(folder, error) from None
+            raise _unreadable(self.folder, error) from None
         return max(*times, *(file.changed for file in self.files))
 
 
-def _state_of(path: Path) -> _FileState:
-    status = path.stat()
-    return _FileState(
-        path.name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    )
+def _state_of(folder: str, name: str) -> _FileState:
+    status = os.stat(f"{folder}/{name}")
+    return _FileState(name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 @lru_cache(maxsize=1024)
@@ -56,13 +59,11 @@ def _digest(files: LoRAFiles) -> str:
     digest = adapter_digest(files.folder)
     if LoRAFiles.now(files.folder) != files:
         raise IdentityError(
-            f"the LoRA at {str(files.folder)!r} is being written; wait until it is whole",
+            f"the LoRA at {files.folder!r} is being written; wait until it is whole",
             reason="adapter_changed",
         )
     return digest
 
 
-def _unreadable(folder: Path, error: OSError) -> RequestError:
-    return RequestError(
-        f"cannot read the LoRA at {str(folder)!r}: {error}", reason="adapter_unreadable"
-    )
+def _unreadable(folder: str, error: OSError) -> RequestError:
+    return RequestError(f"cannot read the LoRA at {folder!r}: {error}", reason="adapter_unreadable")

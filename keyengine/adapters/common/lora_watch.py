@@ -65,7 +65,9 @@ class LoRAWatch:
         """The slot was filled from a source that cannot be digested."""
         self._slot(slot).distrust()
 
-    def follow_files(self, slot: Hashable, path: str, find: Callable[[], Path], name: str) -> str:
+    def follow_files(
+        self, slot: Hashable, path: str, find: Callable[[], str | Path], name: str
+    ) -> str:
         """For an engine that reads `path` when it likes, and again after an eviction.
 
         Call it at each use. `find` gives the folder that `path` stands for.

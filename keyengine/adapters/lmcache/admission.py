@@ -4,7 +4,6 @@ Each chain of keys has a session of its own, and each admission new ones, since 
 and hashes under a session's name.
 """
 
-import secrets
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ class Admission:
     """A request from a lookup until it is preempted or ends."""
 
     request_id: str
+    nonce: str
     preemptions: int
     reads: tuple[KeyChain, ...] = ()
     written: Collection[int] = ()  # schemas
@@ -33,13 +33,13 @@ class Admission:
     loaded_schema: int | None = None
     lookups_began: float | None = None  # while they are under way
     offered: int = 0
+    quiet_below: float = 0  # a step that leaves fewer tokens computed can only add blocks
     is_allocated: bool = False
     allocated_in: int = 0  # the step's number
     has_run: bool = False
     is_foreign: bool = False  # its KV is not known to be what its keys name
     has_stored: bool = False
     sessions: set[str] = field(default_factory=set)
-    nonce: str = field(default_factory=lambda: secrets.token_hex(8))
 
     @property
     def hit_tokens(self) -> int:
@@ -84,7 +84,9 @@ class Admission:
 
     def _needs(self, keys: KeyChain) -> bool:
         """A chain that is written is looked up in any case, to learn where its store starts."""
-        return end_of(keys.spans) > self.hit_tokens or keys.schema in self.written
+        if keys.schema in self.written or keys.schema in self.asked:
+            return True
+        return end_of(keys.spans) > self.hit_tokens
 
 
 def request_of_session(session: str) -> str:

@@ -1,7 +1,6 @@
 """Follows the blocks of running requests from step to step, and whose KV they hold."""
 
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from keyengine.adapters.lmcache.admission import Admission
@@ -37,6 +36,28 @@ class BlockTables:
         self._alignment = alignment_of(grouping.groups)
         self.hash_block_size = self._alignment  # the steps in which vLLM's own cache hits
 
+    def skim(self, output: Any, admissions: Mapping[str, Admission]) -> list[Scheduled]:
+        """Follow the requests that at most gain blocks, as most do, and return the others."""
+        eventful = [
+            Scheduled(new.req_id, new.num_computed_tokens, new.block_ids, True)
+            for new in output.scheduled_new_reqs
+            if new.req_id in admissions
+        ]
+        cached = output.scheduled_cached_reqs
+        counts = output.num_scheduled_tokens
+        resumed = resumed_requests(cached)
+        for request_id, added, computed in zip(
+            cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True
+        ):
+            admission = admissions.get(request_id)
+            if admission is None:
+                continue
+            if computed + counts[request_id] >= admission.quiet_below or request_id in resumed:
+                eventful.append(Scheduled(request_id, computed, added or (), request_id in resumed))
+            elif added:
+                self._grow(admission, added)
+        return eventful
+
     def stands_on_foreign_kv(self, admission: Admission, first: Scheduled, waited: bool) -> bool:
         """Whether a request starts with KV that neither vLLM's own hit nor our load vouches for.
 
@@ -54,15 +75,12 @@ class BlockTables:
         )
 
     def follow(self, admission: Admission, scheduled: Scheduled) -> None:
-        written = scheduled.blocks
         if scheduled.starts:
             admission.blocks = list(map(list, scheduled.blocks))
-            shared = self._shared_counts(admission)
-            written = [table[count:] for table, count in zip(written, shared, strict=True)]
+            for table, shared in zip(admission.blocks, self._shared_counts(admission), strict=True):
+                self._foreign.note_written(table[shared:], is_foreign=admission.is_foreign)
         elif scheduled.blocks:
-            for table, added in zip(admission.blocks, scheduled.blocks, strict=True):
-                table += added
-        self._foreign.note_written(chain.from_iterable(written), is_foreign=admission.is_foreign)
+            self._grow(admission, scheduled.blocks)
 
     def current(self, admission: Admission, output: Any) -> Sequence[list[int]]:
         """A step does not list the blocks that a window or a state has given back."""
@@ -83,6 +101,11 @@ class BlockTables:
             is_final = end <= prompt_tokens or not self._grouping.speculates
             if is_final and end % self._grouping.chunk_size == 0:
                 admission.state_ends.add(end)
+
+    def _grow(self, admission: Admission, blocks: Sequence[list[int]]) -> None:
+        for table, added in zip(admission.blocks, blocks, strict=True):
+            table += added
+            self._foreign.note_written(added, is_foreign=admission.is_foreign)
 
     def _is_in_place(
         self, admission: Admission, offers: Sequence[tuple[int, int, int]], end: int

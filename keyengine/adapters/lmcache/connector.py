@@ -44,7 +44,8 @@ class PlannedConnector(KVConnectorBase_V1):
         return tokens, tokens != 0
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._planner.allocated(request, blocks.get_block_ids(), num_external_tokens)
+        tables = blocks.get_block_ids() if num_external_tokens else ()
+        self._planner.allocated(request, tables, num_external_tokens)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once its load is whole."""

@@ -7,6 +7,7 @@ it is given, so a chunk that a group lacks would be stored as noise under a righ
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple, Self
 
 from keyengine.adapters.lmcache.transfers import NULL_BLOCK
@@ -60,11 +61,11 @@ class Grouping:
     def plain(cls, block_size: int, chunk_size: int) -> Self:
         return cls((Group("all", block_size),), chunk_size)
 
-    @property
+    @cached_property
     def is_plain(self) -> bool:
         return is_plain(self.groups)
 
-    @property
+    @cached_property
     def has_state(self) -> bool:
         return any(group.keeps == "state" for group in self.groups)
 
@@ -72,12 +73,13 @@ class Grouping:
         """The groups of one object need the same number of chunks, so the first speaks for all."""
         return [self.groups[members[0]].keeps for members in self.objects]
 
-    def up_to(self, blocks: Sequence[Sequence[int]], end: int) -> Tables:
+    def up_to(self, blocks: Sequence[list[int]], end: int) -> Tables:
         """vLLM may take less of a hit than a whole chunk; the rest of that chunk goes nowhere."""
         tables = []
         for group, table in zip(self.groups, blocks, strict=True):
             count = -(-end // group.block_size)
-            tables.append([*table[:count], *[NULL_BLOCK] * (count - len(table))])
+            tables.append(table[:count])
+            tables[-1] += [NULL_BLOCK] * (count - len(table))
         return tuple(tables)
 
     def held_blocks(self, blocks: Tables, start: int) -> list[int]:

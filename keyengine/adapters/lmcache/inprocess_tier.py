@@ -12,13 +12,15 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorWorkerMetadata
 
 from keyengine.adapters.lmcache.tier import DISK, MEMORY, Changes, Placed, Tier
-from keyengine.key import KeyChain
+from keyengine.key import KeyChain, Keys
 from keyengine.targets.lmcache_inprocess import address_of
 
 
 class InProcessTier(Tier):
-    def chunks_of(self, keys: KeyChain) -> Sequence[Hashable]:
-        return address_of(keys).hashes
+    def chunks_of(self, keys: KeyChain, numbers: slice) -> Sequence[Hashable]:
+        if isinstance(keys, Keys):
+            return [int.from_bytes(key.digest) for key in keys[numbers]]
+        return address_of(keys).hashes[numbers]
 
 
 @dataclass

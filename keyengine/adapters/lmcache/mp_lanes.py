@@ -35,8 +35,7 @@ class Lanes:
 
     def reach(self, model: str) -> Any | None:
         """None while the server is down, which must not stop a running engine."""
-        is_up = all(lane.is_healthy for lane in self.by_model.values())
-        if model not in self.by_model and is_up:
+        if model not in self.by_model and all(lane.is_healthy for lane in self.by_model.values()):
             try:
                 self._open(model)
             except (ConnectionError, TimeoutError) as error:

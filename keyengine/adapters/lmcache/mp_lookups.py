@@ -53,8 +53,8 @@ class MPLookups:
         server = self._server
         with self._lock:
             if session not in self._asked:
-                address = wire_address(keys, server.lmcache_tokens_per_chunk)
-                address = address._replace(model=self._names.of(address.model))
+                model, salt, tokens = wire_address(keys, server.lmcache_tokens_per_chunk)
+                address = WireAddress(self._names.of(model), salt, tokens)
                 self._asked[session] = address
                 server.model_name = address.model
                 server.maybe_submit_lookup_request(session, address.tokens, address.salt, options)
@@ -141,6 +141,8 @@ class LookupsOnAll:
     def poll(self, session: str, keys: KeyChain, options: dict[str, Any]) -> int | None:
         self._quotas.see(keys)
         answers = [server.poll(session, keys, options) for server in self._servers]
+        if len(answers) == 1:
+            return answers[0]
         hits = [hit for hit in answers if hit is not None]
         if len(hits) < len(answers):
             return None

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 from keyengine.adapters.lmcache import stock, trials
 from keyengine.adapters.lmcache.mp_feed import Feed
 from keyengine.adapters.lmcache.mp_servers import ModelNames
-from keyengine.adapters.lmcache.tier import MEMORY, Placed, Tier
+from keyengine.adapters.lmcache.tier import MEMORY, Chunk, Placed, Tier
 from keyengine.adapters.lmcache.transfers import Transfer
 from keyengine.adapters.lmcache.uses import Part
 from keyengine.adapters.vllm import VLLMAdapter
 from keyengine.adapters.vllm.block_events import BlockEvents
-from keyengine.adapters.vllm.interface import VLLMRequest
 from keyengine.engine import KeyEngine
 from keyengine.key import KeyChain, Keys
 from keyengine.legacy.keys import LegacyKeys
@@ -70,34 +69,26 @@ class MPTier(Tier):
             self._awaited = None
         return self._awaited is not None
 
-    def chunks_of(self, keys: KeyChain) -> Sequence[Hashable]:
+    def chunks_of(self, keys: KeyChain, numbers: slice) -> Sequence[Hashable]:
         """Schema 2 goes by the carrier tokens, which do not depend on the server's hash."""
         if isinstance(keys, Keys):
             tokens = min(_NAMING_TOKENS, self._engine.config.chunk_size)
-            return [key.digest[: tokens * TOKEN_BYTES] for key in keys]
+            return [key.digest[: tokens * TOKEN_BYTES] for key in keys[numbers]]
         assert isinstance(keys, LegacyKeys)
-        return keys.hashes
-
-    def looked_up(self, request: VLLMRequest, keys: KeyChain, hit_tokens: int) -> None:
-        super().looked_up(request, keys, hit_tokens)
-        if self._assumed is not None:
-            for chunk, (_, end) in zip(self.chunks_of(keys), keys.spans, strict=True):
-                (self._assume if end <= hit_tokens else self._retract)(chunk)
+        return keys.hashes[numbers]
 
     def sent(self, stores: Sequence[Transfer]) -> None:
         """The workers make these in the coming step."""
-        chunks = (
-            chunk
-            for store in stores
-            for chunk, (_, end) in zip(self.chunks_of(store.keys), store.keys.spans, strict=True)
-            if store.start < end <= store.end
-        )
-        for chunk in chunks:
-            if self._assumed is not None:
-                self._assume(chunk)
-            else:
-                self._awaited = Placed(MEMORY, chunk)
-                self._awaited_until = time.monotonic() + _REPORT_SECONDS
+        if self._assumed is not None:
+            for store in stores:
+                for chunk in self._stored_chunks(store.keys, store.start, store.end):
+                    self._assume(chunk.name)
+        elif stores:
+            store = stores[-1]
+            last = (store.end - 1) // self._engine.config.chunk_size
+            [name] = self.chunks_of(store.keys, slice(last, last + 1))
+            self._awaited = Placed(MEMORY, name)
+            self._awaited_until = time.monotonic() + _REPORT_SECONDS
 
     def take_events(self) -> list[Any]:
         self._notice_silence()
@@ -106,6 +97,13 @@ class MPTier(Tier):
     def close(self) -> None:
         for feed in self._unsubscribe():
             feed.join()
+
+    def _found(self, held: Sequence[Chunk], missed: Sequence[Chunk]) -> None:
+        if self._assumed is not None:
+            for chunk in held:
+                self._assume(chunk.name)
+            for chunk in missed:
+                self._retract(chunk.name)
 
     def _weights_changed(self) -> None:
         super()._weights_changed()

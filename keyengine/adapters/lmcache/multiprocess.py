@@ -179,7 +179,7 @@ class KeyEngineMPConnector(PlannedConnector):
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         answer = super().get_num_new_matched_tokens(request, num_computed_tokens)
-        engine = self.adapter.engine
+        engine = self.adapter.shared.weights.last_engine
         if engine is not self._engine:
             self._engine = engine
             self._models = _models_of(engine)
@@ -187,12 +187,18 @@ class KeyEngineMPConnector(PlannedConnector):
 
     def build_connector_meta(self, scheduler_output: Any) -> Orders:
         step = self._planner.step(scheduler_output)
-        finished = self._finished
-        self._finished = []
-        held = {done.request_id: done.sessions for done in finished if done.has_stored}
-        for admission in [*step.preempted, *(done for done in finished if not done.has_stored)]:
+        held = {}
+        closed: list[str] = []
+        for admission in step.preempted:
+            closed += admission.sessions
             self._end_sessions(admission)
-        closed = [session for done in (*step.preempted, *finished) for session in done.sessions]
+        for admission in self._finished:
+            closed += admission.sessions
+            if admission.has_stored:
+                held[admission.request_id] = admission.sessions
+            else:
+                self._end_sessions(admission)
+        self._finished = []
         stores, tickets = self._stores_now(step.stores, closed, scheduler_output)
         if self._tier is not None:
             self._tier.sent(stores)

@@ -3,17 +3,24 @@
 Every transfer takes its keys from the request's one tracker.
 """
 
+import math
+import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from keyengine.adapters.lmcache.admission import Admission
-from keyengine.adapters.lmcache.block_tables import BlockTables, Scheduled, scheduled_in
+from keyengine.adapters.lmcache.block_tables import BlockTables, Scheduled
 from keyengine.adapters.lmcache.grouping import Grouping, Run
 from keyengine.adapters.lmcache.releases import reads_no_external_kv
 from keyengine.adapters.lmcache.settings import check_flattened_tags, check_request_options
-from keyengine.adapters.lmcache.store_limits import allowed_tokens, final_tokens, whole_chunks
+from keyengine.adapters.lmcache.store_limits import (
+    allowed_tokens,
+    final_tokens,
+    next_final_at,
+    whole_chunks,
+)
 from keyengine.adapters.lmcache.tier import Tier
 from keyengine.adapters.lmcache.transfers import Lookups, Policy, Transfer
 from keyengine.adapters.vllm import RequestKeys, VLLMAdapter
@@ -38,14 +45,12 @@ class Step(NamedTuple):
 
 
 class Planner:
-    """`blocks` describes the engine's KV groups, or is the block size of its only, plain one."""
-
     def __init__(
         self,
         adapter: VLLMAdapter,
         lookups: Lookups,
         policy: Policy,
-        blocks: Grouping | int,
+        grouping: Grouping,
         tier: Tier | None = None,
     ) -> None:
         self.adapter = adapter
@@ -54,10 +59,11 @@ class Planner:
         self._lookups = lookups
         self._policy = policy
         self._config = adapter.engine.config
-        if isinstance(blocks, int):
-            blocks = Grouping.plain(blocks, self._config.chunk_size)
-        self._grouping = blocks
-        self._tables = BlockTables(blocks)
+        self._weights = adapter.shared.weights
+        self._grouping = grouping
+        self._tables = BlockTables(grouping)
+        self._mark = secrets.token_hex(8)  # other engines on the server see the same request ids
+        self._admitted = 0
         self._requests: dict[str, _Tracked] = {}
         self._admissions: dict[str, Admission] = {}
         self._next = Step([], [], [], [])
@@ -71,8 +77,13 @@ class Planner:
 
     def match(self, request: VLLMRequest, local_tokens: int) -> int | None:
         """How many tokens past vLLM's own hit can be loaded. None while a lookup is under way."""
+        options = lmcache_options(request)
+        waiting = self._admissions.get(request.request_id)
+        # vLLM asks in every step. The request and its weights are judged again with the answer.
+        if waiting is not None and not waiting.look_up(self._lookups, options):
+            return None
         admission = self._admit(request, local_tokens)
-        if not admission.look_up(self._lookups, lmcache_options(request)):
+        if not admission.look_up(self._lookups, options):
             return None
         if admission.lookups_began is not None:
             self.tally.count_lookup(time.monotonic() - admission.lookups_began)
@@ -95,7 +106,7 @@ class Planner:
     def allocated(
         self, request: VLLMRequest, blocks: Sequence[list[int]], external_tokens: int
     ) -> None:
-        """`blocks` are the request's, for each KV group."""
+        """`blocks` are the request's, for each KV group. Only a load needs them."""
         admission = self._admissions.get(request.request_id)
         if admission is None or admission.is_allocated:
             return
@@ -126,11 +137,12 @@ class Planner:
         """What the workers do around the forward pass that `output` describes."""
         step = self._next
         self._next = Step([], [], [], [])
-        for scheduled in scheduled_in(output):
-            if admission := self._admissions.get(scheduled.request_id):
-                self._follow(admission, scheduled, output)
-                computed = scheduled.computed + output.num_scheduled_tokens[scheduled.request_id]
-                step.stores.extend(self._stores(admission, computed, output))
+        if eventful := self._tables.skim(output, self._admissions):
+            with self._weights.one_step():
+                for scheduled in eventful:
+                    step.stores.extend(self._advance(scheduled, output))
+        else:
+            self._weights.follow_version_file()  # an update counts even if it is undone later
         self._step_number += 1
         return step
 
@@ -164,7 +176,9 @@ class Planner:
                 admission.settle(self._lookups)  # the weights changed while the request waited
             self._next.preempted.append(admission)
         written = {keys.schema for keys in plan.writes} if self._policy.stores else ()
-        admission = Admission(request_id, request.num_preemptions, reads, written)
+        self._admitted += 1
+        nonce = f"{self._mark}-{self._admitted}"
+        admission = Admission(request_id, nonce, request.num_preemptions, reads, written)
         admission.local_tokens = local_tokens
         self._admissions[request_id] = admission
         return admission
@@ -174,6 +188,22 @@ class Planner:
         if not self._grouping.has_state:
             return keys
         return keys.prefix(min(len(keys), (request.num_tokens - 1) // self._config.chunk_size))
+
+    def _advance(self, scheduled: Scheduled, output: Any) -> list[Transfer]:
+        admission = self._admissions[scheduled.request_id]
+        self._follow(admission, scheduled, output)
+        computed = scheduled.computed + output.num_scheduled_tokens[scheduled.request_id]
+        stores = self._stores(admission, computed, output)
+        admission.quiet_below = self._quiet_below(admission)
+        return stores
+
+    def _quiet_below(self, admission: Admission) -> float:
+        if self._grouping.has_state:
+            return 0  # the end of any step may leave a state
+        if admission.is_foreign or not self._policy.stores:
+            return math.inf
+        request = self._requests[admission.request_id].request
+        return next_final_at(request, admission.offered, self._config, self._policy)
 
     def _follow(self, admission: Admission, scheduled: Scheduled, output: Any) -> None:
         tracked = self._requests[admission.request_id]
@@ -222,7 +252,7 @@ class Planner:
         stores = []
         for chain in tracked.keys.plan().writes if ready else ():
             stored = admission.stored.get(chain.schema, 0)
-            end = max((end for _, end in chain.spans if end <= ready), default=0)
+            end = self._last_end(chain, ready)
             if end <= stored:
                 continue
             admission.stored[chain.schema] = end
@@ -234,6 +264,13 @@ class Planner:
                 if self.tier is not None:
                     self.tier.describe(request, chain, run.start, run.end)
         return stores
+
+    def _last_end(self, chain: KeyChain, ready: int) -> int:
+        """Where the last of the chain's chunks ends that lie within `ready` tokens."""
+        size = self._config.chunk_size
+        if ready % size:  # the end of the prompt, whose partial chunk not every chain has
+            return max((end for _, end in chain.spans if end <= ready), default=0)
+        return min(ready, len(chain) * size)
 
     def _floor(self, tokens: int) -> int:
         return whole_chunks(tokens, self._config)

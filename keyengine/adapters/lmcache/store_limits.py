@@ -1,5 +1,6 @@
 """How far a request's KV may be stored."""
 
+import math
 from typing import Any
 
 from keyengine.adapters.lmcache.transfers import Policy
@@ -17,6 +18,17 @@ def final_tokens(request: VLLMRequest, computed: int, config: Config, policy: Po
     if config.partial_chunks and ready == prompt:
         return ready
     return whole_chunks(ready, config)
+
+
+def next_final_at(request: VLLMRequest, final: int, config: Config, policy: Policy) -> float:
+    """The fewest computed tokens with which `final_tokens` can be more than `final`."""
+    prompt = request.num_prompt_tokens
+    end = whole_chunks(final, config) + config.chunk_size
+    if config.partial_chunks and final < prompt:
+        end = min(end, prompt)
+    if end > prompt and not policy.stores_decode:
+        return math.inf
+    return end + config.lookahead
 
 
 def allowed_tokens(

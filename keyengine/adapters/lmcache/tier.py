@@ -27,6 +27,12 @@ class Placed(NamedTuple):
     chunk: Hashable  # as `Tier.chunks_of` names it
 
 
+class Chunk(NamedTuple):
+    name: Hashable  # as `Tier.chunks_of` gives it
+    start: int
+    end: int
+
+
 class Changes:
     """How many copies each chunk has gained since the last `take`. For any thread.
 
@@ -54,7 +60,7 @@ class Tier(ABC):
 
     def __init__(self, adapter: VLLMAdapter, blocks: BlockEvents, copies: int) -> None:
         self.changes = Changes()
-        self._adapter = adapter
+        self._weights = adapter.shared.weights
         self._engine = adapter.engine
         self._blocks = blocks
         self._needed_copies = copies
@@ -68,33 +74,23 @@ class Tier(ABC):
         self._events: list[Any] = []
 
     @abstractmethod
-    def chunks_of(self, keys: KeyChain) -> Sequence[Hashable]:
-        """The names under which LMCache reports the chain's chunks."""
+    def chunks_of(self, keys: KeyChain, numbers: slice) -> Sequence[Hashable]:
+        """The names under which LMCache reports those of the chain's chunks."""
 
     def bind(self, pool: Any) -> None:
         self._blocks.follow(pool, self._announce_anew)
 
     def looked_up(self, request: VLLMRequest, keys: KeyChain, hit_tokens: int) -> None:
         """Another engine may have stored the hit, or this one before a restart."""
-        self.describe(request, keys, 0, hit_tokens)
+        named = zip(self.chunks_of(keys, slice(None)), keys.spans, strict=True)
+        chunks = [Chunk(name, *span) for name, span in named]
+        held = [chunk for chunk in chunks if chunk.end <= hit_tokens]
+        self._describe(request, held)
+        self._found(held, chunks[len(held) :])
 
     def describe(self, request: VLLMRequest, keys: KeyChain, start: int, end: int) -> None:
-        """Note the request's blocks in the chunks of the tokens [start, end)."""
-        self._follow_weights()
-        size = self._blocks.block_size
-        new = []
-        for chunk, (chunk_start, chunk_end) in zip(self.chunks_of(keys), keys.spans, strict=True):
-            blocks = range(chunk_start // size, chunk_end // size)  # those that end in it
-            if blocks and start < chunk_end <= end:
-                name = self._blocks.prefix_hash(request, blocks.stop)
-                if name is not None and name not in self._described.get(chunk, ()):
-                    new.append(_Undescribed(chunk, name, blocks))
-        if not new:
-            return
-        first = new[0].blocks.start
-        whole = self._blocks.stored(request, first, new[-1].blocks.stop)
-        for chunk, name, blocks in new:
-            self._add(chunk, name, part_of(whole, blocks.start - first, blocks.stop - first))
+        """Note the request's blocks in the chunks that it stores, of the tokens [start, end)."""
+        self._describe(request, self._stored_chunks(keys, start, end))
 
     def take_events(self) -> list[Any]:
         self._follow_weights()
@@ -106,6 +102,33 @@ class Tier(ABC):
         self._events = []
         return events
 
+    def _found(self, held: Sequence[Chunk], missed: Sequence[Chunk]) -> None:  # noqa: B027
+        """A lookup has shown this, which a tier that hears from its cache knows already."""
+
+    def _stored_chunks(self, keys: KeyChain, start: int, end: int) -> list[Chunk]:
+        """A store starts at the start of a chunk, and ends at the end of one."""
+        size = self._engine.config.chunk_size
+        starts = range(start, end, size)
+        first = start // size
+        named = zip(self.chunks_of(keys, slice(first, first + len(starts))), starts, strict=True)
+        return [Chunk(name, at, min(at + size, end)) for name, at in named]
+
+    def _describe(self, request: VLLMRequest, chunks: Sequence[Chunk]) -> None:
+        self._follow_weights()
+        size = self._blocks.block_size
+        new = []
+        for chunk in chunks:
+            if blocks := range(chunk.start // size, chunk.end // size):  # those that end in it
+                name = self._blocks.prefix_hash(request, blocks.stop)
+                if name is not None and name not in self._described.get(chunk.name, ()):
+                    new.append(_Undescribed(chunk.name, name, blocks))
+        if not new:
+            return
+        first = new[0].blocks.start
+        whole = self._blocks.stored(request, first, new[-1].blocks.stop)
+        for chunk_name, name, blocks in new:
+            self._add(chunk_name, name, part_of(whole, blocks.start - first, blocks.stop - first))
+
     def _weights_changed(self) -> None:
         """No request can hit the earlier weights' chunks, and a router would not know."""
         for medium in _MEDIA:
@@ -114,8 +137,8 @@ class Tier(ABC):
         self._unconfirmed.clear()
 
     def _follow_weights(self) -> None:
-        if self._adapter.engine is not self._engine:
-            self._engine = self._adapter.engine
+        if self._weights.last_engine is not self._engine:
+            self._engine = self._weights.last_engine
             self._weights_changed()
 
     def _media_of(self, chunk: Hashable) -> list[str]:

@@ -20,7 +20,7 @@ _has_them: dict[str, bool] = {}  # by digest
 
 
 def always_changes_embeddings(
-    lora_request: LoRARequest, digest: str, find: Callable[[], Path]
+    lora_request: LoRARequest, digest: str, find: Callable[[], str]
 ) -> bool:
     """`find` gives the folder that has `digest`. A caller's stand-in is of no release."""
     if not type(lora_request).__module__.startswith("vllm.") or Release.installed() >= _SKIPS_THEM:
@@ -30,12 +30,12 @@ def always_changes_embeddings(
     return _has_them[digest]
 
 
-def _holds_embedding_weights(folder: Path) -> bool:
+def _holds_embedding_weights(folder: str) -> bool:
     try:
         return any(map(_names_embedding_weights, lora_files(folder)))
     except OSError as error:
         raise RequestError(
-            f"cannot read the LoRA at {str(folder)!r}: {error}", reason="adapter_unreadable"
+            f"cannot read the LoRA at {folder!r}: {error}", reason="adapter_unreadable"
         ) from None
 
 

@@ -4,7 +4,6 @@ import os
 import secrets
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from keyengine.adapters.common.lora_files import LoRAFiles
@@ -173,7 +172,7 @@ def _as_fused(digest: str | None, lora_request: LoRARequest) -> str | None:
     return digest
 
 
-def _folder(lora_request: LoRARequest) -> Path:
+def _folder(lora_request: LoRARequest) -> str:
     folder = _find_folder(lora_request)
     if folder is None:
         raise RequestError(
@@ -184,7 +183,7 @@ def _folder(lora_request: LoRARequest) -> Path:
     return folder
 
 
-def _find_folder(lora_request: LoRARequest) -> Path | None:
+def _find_folder(lora_request: LoRARequest) -> str | None:
     if not is_loaded_from_folder(lora_request):
         raise IdentityError(
             f"the LoRA {quote(lora_request.lora_name)} is not loaded from its folder, so its "
@@ -193,9 +192,9 @@ def _find_folder(lora_request: LoRARequest) -> Path | None:
         )
     path = os.path.expanduser(lora_request.lora_path)
     if os.path.isdir(path):
-        return Path(path).absolute()
+        return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
     if os.path.isabs(path):
         return None
     # vLLM takes any other path for a repository's name, and downloads it to the hub's cache.
     config_file = cached_file(path, "adapter_config.json")
-    return None if config_file is None else config_file.parent
+    return None if config_file is None else str(config_file.parent)

@@ -62,9 +62,10 @@ class Tally:
     """On the scheduler's side."""
 
     def __init__(self, adapter: VLLMAdapter) -> None:
-        self._adapter = adapter
+        self._shared = adapter.shared
         self._rows: dict[str, list[Any]] = {}
         self._reported_bypasses: dict[str, int] = {}
+        self._reported_total = 0
         self._reported_drops = 0
         self._reported_engine: KeyEngine | None = None
 
@@ -75,7 +76,9 @@ class Tally:
         self._add(_LOOKUPS, seconds)
 
     def take(self) -> Stats | None:
-        self._add_new_bypasses()
+        """It runs in every step, and most have nothing new."""
+        if self._shared.bypasses.total != self._reported_total:
+            self._add_new_bypasses()
         self._add_new_drops()
         self._add_new_name()
         if not self._rows:
@@ -85,20 +88,21 @@ class Tally:
         return stats
 
     def _add_new_bypasses(self) -> None:
-        counts = self._adapter.bypasses
+        counts = self._shared.bypasses.counts
         for reason, count in counts.items():
             if added := count - self._reported_bypasses.get(reason, 0):
                 self._add(_BYPASSES, [reason, added])
         self._reported_bypasses = counts
+        self._reported_total = sum(counts.values())
 
     def _add_new_drops(self) -> None:
-        log = self._adapter.shared.log
+        log = self._shared.log
         if log is not None and (added := log.dropped - self._reported_drops):
             self._add(_LOG_DROPS, added)
             self._reported_drops += added
 
     def _add_new_name(self) -> None:
-        engine = self._adapter.engine
+        engine = self._shared.weights.last_engine
         before = self._reported_engine
         if engine is before:
             return

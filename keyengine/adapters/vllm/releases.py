@@ -1,5 +1,6 @@
 """Where vLLM's releases differ."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -15,7 +16,12 @@ class Release(NamedTuple):
     def installed(cls) -> Self:
         from vllm import __version__
 
-        major, minor, *_ = re.findall("[0-9]+", __version__)
+        return cls._named(__version__)
+
+    @classmethod
+    @functools.cache
+    def _named(cls, version: str) -> Self:
+        major, minor, *_ = re.findall("[0-9]+", version)
         return cls(int(major), int(minor))
 
     @property
@@ -66,5 +72,5 @@ def token_mask_of(request: VLLMRequest) -> Any:
 
 
 def is_loaded_from_folder(lora_request: LoRARequest) -> bool:
-    other_sources = ("_lora_tensors", "tensorizer_config_dict")
-    return not any(getattr(lora_request, field, None) for field in other_sources)
+    tensors = getattr(lora_request, "_lora_tensors", None)
+    return not tensors and not getattr(lora_request, "tensorizer_config_dict", None)

@@ -41,13 +41,14 @@ def read_request(
     embeds = engine_request.prompt_embeds
     if embeds is not None:
         embeds = PromptEmbeds.from_array(embeds, token_mask_of(engine_request))
+    features = engine_request.mm_features
     return Request(
         tokens_of(engine_request),
-        mm=read_media(engine_request.mm_features or (), lora is not None, mark_uuids=mark_uuids),
+        mm=read_media(features, lora is not None, mark_uuids=mark_uuids) if features else None,
         lora=lora,
         cache_salt=engine_request.cache_salt,
         prompt_embeds=embeds,
-        request_configs=lmcache_options(engine_request),
+        request_configs=lmcache_options(engine_request) or None,
     )
 
 
@@ -78,7 +79,9 @@ def lmcache_options(engine_request: VLLMRequest) -> dict[str, Any]:
     """The `lmcache.*` entries of `kv_transfer_params`: tags, and options of storage."""
     sampling = engine_request.sampling_params
     arguments = None if sampling is None else sampling.extra_args
-    params = arguments.get("kv_transfer_params") if isinstance(arguments, Mapping) else None
+    if not arguments or not isinstance(arguments, Mapping):
+        return {}
+    params = arguments.get("kv_transfer_params")
     if not isinstance(params, Mapping):
         return {}
     return {name: value for name, value in params.items() if str(name).startswith(LMCACHE_PREFIX)}

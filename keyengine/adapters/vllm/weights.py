@@ -47,13 +47,18 @@ class LoadedWeights:
     @property
     def engine(self) -> KeyEngine:
         """The engine for the weights that were last named."""
-        self._follow_version_file()
+        self.follow_version_file()
+        return self._watch.engine
+
+    @property
+    def last_engine(self) -> KeyEngine:
+        """As `engine`, but as the version file was when it was last read."""
         return self._watch.engine
 
     @property
     def version(self) -> str | None:
         """Of the weights that were last named."""
-        self._follow_version_file()
+        self.follow_version_file()
         return self._watch.version
 
     def set_version(self, version: str | None) -> None:
@@ -99,7 +104,7 @@ class LoadedWeights:
         """Raises unless the model's weights and the LoRA's are both certain."""
         answers = self._answers
         if answers is None:
-            self._follow_version_file()
+            self.follow_version_file()
             return self._identify(lora_request)
         question = None if lora_request is None else self.loras.question(lora_request)
         if question not in answers:
@@ -115,7 +120,10 @@ class LoadedWeights:
     @contextmanager
     def one_step(self) -> Iterator[None]:
         """Inside, each file is looked at once, and all who ask get the same answer."""
-        self._follow_version_file()
+        if self._answers is not None:  # the scheduler's step holds its connector's
+            yield
+            return
+        self.follow_version_file()
         self._answers = {}
         try:
             yield
@@ -146,7 +154,7 @@ class LoadedWeights:
         finally:
             self._lora_names.note(lora_request, shared_digest)
 
-    def _follow_version_file(self) -> None:
+    def follow_version_file(self) -> None:
         if self._version_file is not None and self._answers is None:
             self.set_version(read_weight_version(self._version_file))
 

@@ -8,6 +8,7 @@ from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
 from engines.vllm.builders import LLM, build_config, build_request
 from keyengine import Media, Request
+from keyengine.adapters.lmcache.grouping import Grouping
 from keyengine.adapters.lmcache.planner import Planner
 from keyengine.adapters.lmcache.transfers import Policy
 from keyengine.adapters.vllm import VLLMAdapter
@@ -56,7 +57,7 @@ class Driver:
         )
         self.lookups = RecordedLookups({NATIVE: hit, LEGACY: legacy_hit})
         policy = Policy(**{"stores": True, "stores_decode": False} | policy)
-        self.planner = Planner(self.adapter, self.lookups, policy, BLOCK)
+        self.planner = Planner(self.adapter, self.lookups, policy, Grouping.plain(BLOCK, CHUNK))
         self._block_counts = {}  # of the requests that workers know
 
     def admit(self, request, local=0):
