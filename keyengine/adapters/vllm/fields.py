@@ -18,25 +18,32 @@ from keyengine.errors import IdentityError
 LMCACHE_PREFIX = "lmcache."
 
 
-def check_fields(request: VLLMRequest, waived: Collection[str]) -> None:
-    """Raises `IdentityError`."""
+def check_fields(request: VLLMRequest, waived: Collection[str], first_item: int = 0) -> None:
+    """Raises `IdentityError`. The media before `first_item` came with a part that has passed."""
     present = _unusual_attributes(request)
     sampling = request.sampling_params
     pooling = getattr(request, "pooling_params", None)
+    arguments = None
     if sampling is not None:
         present += _unusual_fields(sampling, "sampling_params.")
-        present += _keys(sampling.extra_args, "extra_args.")
+        if arguments := sampling.extra_args:
+            present += _keys(arguments, "extra_args.")
     if pooling is not None:
         present += _unusual_fields(pooling, "pooling_params.")
         present += _keys(getattr(pooling, "extra_kwargs", None), "extra_kwargs.")
     if request.lora_request is not None:
         present += _unusual_fields(request.lora_request, "lora_request.")
-    for feature in request.mm_features or ():
+    for feature in request.mm_features[first_item:] if request.mm_features else ():
         present += _unusual_fields(feature, "mm_features.")
         present += _unusual_fields(feature.mm_position, "mm_features.mm_position.")
     if present:
         Census.of("vllm").check_request(Kind.REQUEST, present, waived)
-    _check_transfers(request, waived)
+    if (
+        arguments
+        or getattr(request, "kv_transfer_params", None)
+        or getattr(request, "ec_transfer_params", None)
+    ):
+        _check_transfers(request, waived)
 
 
 def transfer_params(request: VLLMRequest, name: str = "kv_transfer_params") -> Mapping[Any, Any]:
@@ -86,7 +93,7 @@ def _unusual_attributes(request: VLLMRequest) -> list[str]:
     """A `Request` declares no fields, so its attributes are compared each time."""
     if not _is_of_vllm(request.__class__):
         return []
-    attributes = vars(request)
+    attributes = request.__dict__
     usual = _usual_names()
     if usual.issuperset(attributes):
         return []

@@ -13,6 +13,8 @@ from keyengine.logs.served import Served
 from keyengine.request import Request
 from keyengine.request.identity import LoRA
 
+_NO_OUTCOME = Outcome()
+
 
 class FollowedRequest:
     def __init__(self, source: VLLMRequest, shared: SchedulerState) -> None:
@@ -20,12 +22,13 @@ class FollowedRequest:
         self.used_legacy_keys = False
         self._shared = shared
         self._is_screened = False
+        self._passed_items = 0  # of its media
         self._refusal: IdentityError | None = None
         self._reading: Reading | None = None
         self._lora: LoRA | None = None
         self._is_counted = False
         self._engine: KeyEngine | None = None
-        self._outcome = Outcome()
+        self._outcome = _NO_OUTCOME
         self._ticket = None if shared.log is None else shared.log.begin()
 
     def screen(self) -> IdentityError | None:
@@ -35,7 +38,8 @@ class FollowedRequest:
             self._is_screened = True
             self._refusal = None
             try:
-                self._shared.screen.check(self.source)
+                self._shared.screen.check(self.source, self._passed_items)
+                self._passed_items = len(self.source.mm_features or ())
             except IdentityError as refusal:
                 self._refusal = refusal.with_traceback(None)
         return self._refusal

@@ -136,7 +136,7 @@ class RequestKeys:
             self._followed.forget_reading()
             self._enter(_State.BYPASSING, error)
             return _BYPASS
-        if any(chain.schema != SCHEMA for chain in plan.reads):
+        if plan.reads[-1].schema != SCHEMA:  # a legacy chain comes last
             self._followed.used_legacy_keys = True
         if self._state is _State.READ_ONLY:
             return Plan(plan.reads, (), plan.no_legacy)

@@ -28,9 +28,9 @@ class Screen:
         prunes = getattr(model.multimodal_config, "video_pruning_rate", None)
         self._repositions_media = bool(prunes) and getattr(model, "uses_mrope", False)
 
-    def check(self, source: VLLMRequest) -> None:
+    def check(self, source: VLLMRequest, first_item: int) -> None:
         """A request that this refuses may leave KV in vLLM's cache that no key describes."""
-        check_fields(source, self._waived)
+        check_fields(source, self._waived, first_item)
         if self._hides_media and not source.mm_features:
             params = transfer_params(source)
             if any(map(params.get, _FROM_A_PEER)):
@@ -47,21 +47,23 @@ class Screen:
         A decode engine may get a prompt without its media, and their KV from another connector.
         Unlike the library's guard this accepts a span with no placeholder, since vLLM placed it.
         """
-        if request.mm and self._repositions_media:
-            raise _pruned_media()
-        if not self._needles:
-            return
         start = 0
-        spans = sorted((item.offset, item.end) for item in request.mm)
-        for offset, end in (*spans, (prompt_tokens, prompt_tokens)):
-            for token, needle in self._needles.items():
-                if find(request.packed_tokens, needle, start, offset) is not None:
-                    raise IdentityError(
-                        f"the prompt holds the placeholder {token} and no media for it, so its KV "
-                        "may be of media that another engine saw; send the media with the prompt",
-                        reason="placeholder",
-                    )
-            start = max(start, end)
+        if request.mm:
+            if self._repositions_media:
+                raise _pruned_media()
+            for offset, end in sorted([(item.offset, item.end) for item in request.mm]):
+                self._check_text(request, start, offset)
+                start = max(start, end)
+        self._check_text(request, start, prompt_tokens)
+
+    def _check_text(self, request: Request, start: int, end: int) -> None:
+        for token, needle in self._needles.items():
+            if find(request.packed_tokens, needle, start, end) is not None:
+                raise IdentityError(
+                    f"the prompt holds the placeholder {token} and no media for it, so its KV "
+                    "may be of media that another engine saw; send the media with the prompt",
+                    reason="placeholder",
+                )
 
 
 def _pruned_media() -> IdentityError:

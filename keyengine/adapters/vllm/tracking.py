@@ -51,14 +51,14 @@ class Chain:
         reading: Reading,
         engine: KeyEngine,
         lora: LoRA | None,
-        rename: Callable[[Media], Media] = lambda item: item,
+        rename: Callable[[Media], Media] | None = None,
     ) -> None:
         self._reading = reading
         self._rename = rename
         self._prompt_tokens = reading.prompt_tokens
         self._streamed_items = 0
         request = reading.request
-        media = tuple(map(rename, request.mm))
+        media = request.mm if rename is None else tuple(map(rename, request.mm))
         if lora != request.lora or media != request.mm:
             request = request.replace(lora=lora, mm=media)
         self._tracker = engine.track(request)
@@ -67,20 +67,26 @@ class Chain:
         """The tracker, with the tokens and media that the request has now."""
         source = self._reading.source
         tracker = self._tracker
+        prompt_tokens = source.num_prompt_tokens
         # A streamed part takes the place of the last output token, and a prefill engine's
         # connector may drop the end of a prompt.
-        if source.resumable or source.num_prompt_tokens < self._prompt_tokens:
-            tracker.truncate(min(self._prompt_tokens, source.num_prompt_tokens))
-            self._prompt_tokens = source.num_prompt_tokens
-        media = self._new_media() if source.resumable else []
-        if media or source.num_tokens > tracker.token_count:
-            tracker.extend(source.all_token_ids[tracker.token_count :], media)
+        if prompt_tokens < self._prompt_tokens or (
+            source.resumable and prompt_tokens > self._prompt_tokens
+        ):
+            tracker.truncate(min(self._prompt_tokens, prompt_tokens))
+            self._prompt_tokens = prompt_tokens
+        elif source.resumable and tracker.token_count == prompt_tokens + 1:
+            tracker.truncate(prompt_tokens)  # an empty part would leave the prompt as it was
+        media = self._new_media() if source.resumable else ()
+        known = tracker.token_count
+        if media or source.num_tokens > known:
+            tracker.extend(source.all_token_ids[known:], media)
         return tracker
 
     def _new_media(self) -> list[Media]:
         media = self._reading.streamed_media()[self._streamed_items :]
         self._streamed_items += len(media)
-        return [self._rename(item) for item in media]
+        return media if self._rename is None else list(map(self._rename, media))
 
 
 def logged_request(source: VLLMRequest, lora: LoRA | None, release: Release) -> Request:
@@ -92,4 +98,6 @@ def logged_request(source: VLLMRequest, lora: LoRA | None, release: Release) -> 
 
 def _tags(source: VLLMRequest) -> dict[str, Any]:
     options = lmcache_options(source)
+    if not options:
+        return options
     return {name: value for name, value in options.items() if name.startswith(TAG_PREFIX)}

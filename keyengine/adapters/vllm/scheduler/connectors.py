@@ -66,14 +66,17 @@ class Connectors:
             if any(name not in entries for entries in known)
         }
 
-    def forget_hashes(self, request_id: str) -> None:
-        """The offloading connector keeps a copy of a request's hashes, and only ever extends it."""
+    def forget_hashes(self, request_id: str, count: int) -> None:
+        """The offloading connector keeps a copy of a request's hashes, and only ever extends it.
+
+        The last `count` have changed. Each of its keys stands for one hash or more.
+        """
         for connector in self._all:
             side = getattr(connector, "connector_scheduler", None)
             state = getattr(side, "_req_status", {}).get(request_id)
             if state is not None:
                 for group in state.group_states:
-                    group.offload_keys.clear()
+                    del group.offload_keys[max(len(group.offload_keys) - count, 0) :]
                 state.update_offload_keys()
 
 

@@ -45,7 +45,8 @@ class BlockHasher:
         if digests is not None:
             return digests
         size = self._naming.hash_bytes
-        return _split(os.urandom((end - first) * size), size)
+        noise = os.urandom((end - first) * size)
+        return [noise[start : start + size] for start in range(0, len(noise), size)]
 
     def before_lookup(self) -> None:
         """The request holds no KV, so it takes the names of the weights that are loaded now."""
@@ -57,7 +58,7 @@ class BlockHasher:
         self._count_bypass()
 
     def before_step(self) -> None:
-        """The request holds KV, and may compute more."""
+        """The request is about to get blocks for a step, which vLLM caches under its hashes."""
         weights = self._identify()  # for a refused request too, since a worker may read its LoRA
         if self._chain is not None and weights != self._weights:
             self._refuse(weights if isinstance(weights, KeyEngineError) else weights_changed())
@@ -71,6 +72,7 @@ class BlockHasher:
     @contextmanager
     def taking_part(self) -> Iterator[None]:
         """vLLM adds a streamed part inside, and asks for hashes before it has set its fields."""
+        had = len(self.request.block_hashes)
         self._is_muted = True
         try:
             yield
@@ -83,7 +85,7 @@ class BlockHasher:
                 self._refuse(refusal)
             elif kept and self._digests(kept - 1, kept) not in (None, [hashes[kept - 1]]):
                 self._refuse(_drafted_for_dropped_token())
-        self._replace_from(kept)
+        self._replace_from(kept, had)
         self._count_bypass()
 
     def finish(self) -> None:
@@ -135,19 +137,22 @@ class BlockHasher:
             self._followed.forget_reading()
             self._refuse(error)
             return None
-        size = self._naming.hash_bytes
-        return _split(keys.digests[first * size : end * size], size)
+        if first == 0 and end == len(keys):
+            return keys.digest_list()
+        return [key.digest for key in keys[first:end]]
 
     def _refuse(self, cause: KeyEngineError) -> None:
         self._chain = None
         self._refusal = cause
         self._digests_left = len(self.request.block_hashes)
 
-    def _replace_from(self, block: int) -> None:
+    def _replace_from(self, block: int, had: int = 0) -> None:
+        """`had` is how many hashes there were, if vLLM has dropped some already."""
         self._digests_left = min(self._digests_left, block)
+        replaced = max(had, len(self.request.block_hashes)) - block
         del self.request.block_hashes[block:]
         self.request.update_block_hashes()
-        self._naming.connectors.forget_hashes(self.request.request_id)
+        self._naming.connectors.forget_hashes(self.request.request_id, replaced)
 
     def _count_bypass(self) -> None:
         """A name that holds in this engine alone costs a hit only where a connector shares KV."""
@@ -163,10 +168,6 @@ class BlockHasher:
 
     def _blocks_in(self, tokens: int) -> int:
         return max(tokens - self._naming.lookahead, 0) // self._naming.block_tokens
-
-
-def _split(joined: bytes, size: int) -> list[bytes]:
-    return [joined[start : start + size] for start in range(0, len(joined), size)]
 
 
 def _local_uuid() -> IdentityError:

@@ -5,7 +5,6 @@ from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.request import RequestStatus
 
 from keyengine.adapters.vllm.log_format import log_as_vllm_does
 from keyengine.adapters.vllm.loras import reloads
@@ -18,7 +17,6 @@ from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError
 
 _logger = logging.getLogger("keyengine")
-_BEFORE_LOOKUP = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 
 
 class KeyedScheduler(Scheduler):
@@ -41,7 +39,6 @@ class KeyedScheduler(Scheduler):
         with collecting_states() as of_connectors:
             super().__init__(vllm_config, kv_cache_config, *args, **kwargs)
         self._hashers: dict[str, BlockHasher] = {}
-        self._looked_up: dict[str, BlockHasher] = {}
         try:
             self._connectors = Connectors(self.connector, len(of_connectors))
             self._naming = BlockNaming(
@@ -57,6 +54,7 @@ class KeyedScheduler(Scheduler):
         self._weights = self._naming.shared.weights
         self._core = self._naming.shared.core
         self._follow_loads()
+        self._precede_allocations()
         if not hasattr(Scheduler, "_get_local_prefix_cache_hit"):
             self._precede_lookups()
 
@@ -83,10 +81,6 @@ class KeyedScheduler(Scheduler):
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         with self._weights.one_step():
-            for hasher in self._looked_up.values():
-                request = hasher.request
-                if request.num_computed_tokens or request.status not in _BEFORE_LOOKUP:
-                    hasher.before_step()
             output = super().schedule(*args, **kwargs)
         if self._follows_reloads:
             self._note_reloads(output)
@@ -106,14 +100,22 @@ class KeyedScheduler(Scheduler):
 
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         result = super()._free_request(request, *args, **kwargs)
-        self._looked_up.pop(request.request_id, None)
         self._hashers.pop(request.request_id).finish()
         return result
 
     def _before_lookup(self, request: Any) -> None:
-        hasher = self._hashers[request.request_id]
-        self._looked_up[request.request_id] = hasher
-        hasher.before_lookup()
+        self._hashers[request.request_id].before_lookup()
+
+    def _precede_allocations(self) -> None:
+        """Each request of a step passes here, and no other: one that waits costs nothing."""
+        allocate = self.kv_cache_manager.allocate_slots
+        hashers = self._hashers
+
+        def check_and_allocate(request: Any, *args: Any, **kwargs: Any) -> Any:
+            hashers[request.request_id].before_step()
+            return allocate(request, *args, **kwargs)
+
+        self.kv_cache_manager.allocate_slots = check_and_allocate
 
     def _precede_lookups(self) -> None:
         """Before 0.32, the scheduler has no method of its own for a lookup."""
