@@ -16,6 +16,7 @@ import numpy as np
 from lmcache.inprocess.v1.config import LMCacheEngineConfig
 from lmcache.inprocess.v1.token_database import ChunkedTokenDatabase
 from results import Row, compare, save
+from scheduler_growth import growths
 from vllm import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.request import Request as VLLMRequest
@@ -99,4 +100,4 @@ def block_hashes() -> Row:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        save([*arrivals(Path(scratch)), block_hashes()], sys.argv[1])
+        save([*arrivals(Path(scratch)), block_hashes(), *growths()], sys.argv[1])

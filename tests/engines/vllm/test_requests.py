@@ -265,3 +265,18 @@ def test_the_log_holds_each_request_and_says_which_wrote_no_legacy_entry(tmp_pat
     entries = [(entry.request, entry.bypassed) for entry in read_log(log)]
     assert entries == [(requests[0], False), (requests[1], True)]
     assert adapter.bypasses == {"legacy_cache_salt": 1}
+
+
+@pytest.mark.parametrize("regrown", [[9], [9, 10, 11, 12, 13, 14, 15, 16, 17]], ids=len)
+def test_the_tracker_sees_an_empty_part_replace_the_only_output_token(regrown):
+    adapter = adapter_with()
+    built = build_request(Request(TOKENS[:-1]), resumable=True)
+    tracked = adapter.track(built)
+    tracked.start()
+    built.append_output_token_ids(8)
+    before = tracked.plan().writes[0]
+    del built._all_token_ids[-1:]
+    built.append_output_token_ids(regrown)
+    after = tracked.plan().writes[0]
+    assert after == adapter.engine.keys(Request([*TOKENS[:-1], *regrown]))
+    assert shared_chunks(before, after) == len(before) - 1
