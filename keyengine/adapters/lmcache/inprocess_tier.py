@@ -18,7 +18,7 @@ from keyengine.targets.lmcache_inprocess import address_of
 
 class InProcessTier(Tier):
     def chunks_of(self, keys: KeyChain, numbers: slice) -> Sequence[Hashable]:
-        if isinstance(keys, Keys):
+        if isinstance(keys, Keys):  # its address would list every chunk
             return [int.from_bytes(key.digest) for key in keys[numbers]]
         return address_of(keys).hashes[numbers]
 

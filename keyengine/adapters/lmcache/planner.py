@@ -59,6 +59,7 @@ class Planner:
         self._lookups = lookups
         self._policy = policy
         self._config = adapter.engine.config
+        adapter.shared.stores_output = policy.stores_decode
         self._weights = adapter.shared.weights
         self._grouping = grouping
         self._tables = BlockTables(grouping)

@@ -122,13 +122,15 @@ class RequestKeys:
     def _track(self, weights: Weights) -> None:
         if self._chain is None or weights != self._weights:
             self._chain = None
-            self._chain = Chain(self._followed.read(weights), weights.engine, weights.lora)
+            reading = self._followed.read(weights)
+            will_grow = self._shared.stores_output or self._source.resumable
+            self._chain = Chain(reading, weights.engine, weights.lora, will_grow=will_grow)
             self._weights = weights
 
     def _current_plan(self) -> Plan:
         assert self._chain is not None  # true in the states CACHING and READ_ONLY
         try:
-            plan = self._chain.level().plan
+            plan = self._chain.plan()
             if not plan.reads:
                 raise _lost_by_legacy_key(plan)
         except KeyEngineError as error:

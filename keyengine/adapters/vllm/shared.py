@@ -49,6 +49,7 @@ class SchedulerState:
         self.log = _open_log(engine, options)
         # Whether `KeyedScheduler` makes the block hashes, so that a local hit is a right one.
         self.is_keyed = False
+        self.stores_output = False  # whether the connector is known to key generated tokens
         # The requests that it follows, by the id() of vLLM's object.
         self.scheduled: dict[int, FollowedRequest] = {}
         self.publish(engine.config)

@@ -9,6 +9,7 @@ from keyengine.adapters.vllm.requests import lmcache_options, read_media, read_r
 from keyengine.adapters.vllm.screening import Screen
 from keyengine.engine import KeyEngine
 from keyengine.errors import IdentityError
+from keyengine.legacy.plan import Plan
 from keyengine.request import TAG_PREFIX, Request
 from keyengine.request.identity import LoRA, Media
 from keyengine.tracker import Tracker
@@ -24,9 +25,19 @@ class Reading:
         self._mark_uuids = not release.marks_client_uuids
         self._tags = _tags(source)
         self.prompt_tokens = source.num_prompt_tokens
+        self._tokens = source.num_tokens
         self.request = read_request(source, lora, mark_uuids=self._mark_uuids)
         screen.check_placeholders(self.request, self.prompt_tokens)
         self._streamed_media: list[Media] = []
+
+    def is_current(self) -> bool:
+        """Whether `request` is sure to be what the source is now."""
+        source = self.source
+        return (
+            source.num_tokens == self._tokens
+            and source.num_prompt_tokens == self.prompt_tokens
+            and not source.resumable
+        )
 
     def streamed_media(self) -> list[Media]:
         """The media of the parts that came after `request` was read."""
@@ -44,7 +55,11 @@ class Reading:
 
 
 class Chain:
-    """A request's keys under one engine. Of no further use once it has raised."""
+    """A request's keys under one engine. Of no further use once it has raised.
+
+    Most requests are keyed once, which takes no tracker. Unless `will_grow` is set, one is made
+    only if the request has changed when its keys are next needed.
+    """
 
     def __init__(
         self,
@@ -52,6 +67,8 @@ class Chain:
         engine: KeyEngine,
         lora: LoRA | None,
         rename: Callable[[Media], Media] | None = None,
+        *,
+        will_grow: bool,
     ) -> None:
         self._reading = reading
         self._rename = rename
@@ -61,12 +78,24 @@ class Chain:
         media = request.mm if rename is None else tuple(map(rename, request.mm))
         if lora != request.lora or media != request.mm:
             request = request.replace(lora=lora, mm=media)
-        self._tracker = engine.track(request)
+        self._engine = engine
+        self._request = request
+        self._tracker = engine.track(request) if will_grow else None
+        self._first_plan = None if will_grow else engine.plan(request)
+
+    def plan(self) -> Plan:
+        """For the tokens and media that the request has now."""
+        if self._first_plan is not None and self._reading.is_current():
+            return self._first_plan
+        return self.level().plan
 
     def level(self) -> Tracker:
         """The tracker, with the tokens and media that the request has now."""
         source = self._reading.source
         tracker = self._tracker
+        if tracker is None:
+            tracker = self._tracker = self._engine.track(self._request)
+            self._first_plan = None
         prompt_tokens = source.num_prompt_tokens
         # A streamed part takes the place of the last output token, and a prefill engine's
         # connector may drop the end of a prompt.

@@ -116,7 +116,8 @@ class BlockHasher:
     def _start_chain(self, weights: Weights) -> KeyEngineError | None:
         engine = self._naming.engine_for(weights.version)
         try:
-            self._chain = Chain(self._followed.read(weights), engine, weights.lora, self._rename)
+            reading = self._followed.read(weights)
+            self._chain = Chain(reading, engine, weights.lora, self._rename, will_grow=True)
         except KeyEngineError as error:
             return error
         return None
@@ -137,9 +138,9 @@ class BlockHasher:
             self._followed.forget_reading()
             self._refuse(error)
             return None
-        if first == 0 and end == len(keys):
-            return keys.digest_list()
-        return [key.digest for key in keys[first:end]]
+        digests = keys.digest_list(first)
+        del digests[end - first :]
+        return digests
 
     def _refuse(self, cause: KeyEngineError) -> None:
         self._chain = None

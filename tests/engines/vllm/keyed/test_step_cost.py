@@ -62,10 +62,17 @@ def test_a_stream_whose_lora_changed_while_it_waited_names_no_more(
 def test_a_generated_block_reads_no_earlier_digest(monkeypatch):
     engine = keyed()
     built = engine.add(prompt(100), max_tokens=40)
+    listed, digest_list = [], Keys.digest_list
+
+    def list_and_note(keys, start=0):
+        listed.append(digest_list(keys, start))
+        return listed[-1].copy()
+
     with monkeypatch.context() as patch:
         patch.delattr(Keys, "digests")
-        patch.delattr(Keys, "digest_list")
+        patch.setattr(Keys, "digest_list", list_and_note)
         engine.drain()
+    assert [len(each) for each in listed] == [1, 1]
     assert built.block_hashes == digests(engine, Request(list(built.all_token_ids)))
 
 
