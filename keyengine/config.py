@@ -25,6 +25,7 @@ NAMESPACE_FIELDS = ("model", "revision", "kv_dtype", "chunk_size", "separator", 
 MAX_CONFIG_CHARACTERS = 1 << 20
 VLLM_ALGORITHMS = ("sha256", "sha256_cbor", "sha256_cbor_64bit", "xxhash", "xxhash_cbor")
 
+_WRONG_TYPE = (AttributeError, OverflowError, RuntimeError, TypeError, ValueError)
 _TABLES = ("namespace", "layout", "producer")
 
 _TokenId = Annotated[int, Meta(ge=0, le=MAX_TOKEN_ID)]
@@ -102,6 +103,14 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     portable: bool = False
 
     def __post_init__(self) -> None:
+        try:
+            self._check()
+        except _WRONG_TYPE as error:  # only `load` checks the types first
+            raise ConfigError(
+                "a setting is of the wrong type; make the config with Config.load, which names it"
+            ) from error
+
+    def _check(self) -> None:
         force_setattr(self, "kv_dtype", canonical_dtype(self.kv_dtype))
         force_setattr(self, "revision", self.revision or None)
         try:
@@ -193,8 +202,11 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             is_merged = isinstance(table, Mapping) and isinstance(value, Mapping)
             settings[name] = {**settings[name], **value} if is_merged else value
         _refuse_unknown(settings, cls, "setting")
-        if isinstance(settings.get("legacy"), Mapping):
-            _refuse_unknown(settings["legacy"], LegacyConfig, "[legacy] setting")
+        legacy = settings.get("legacy", {})
+        if isinstance(legacy, Mapping):
+            _refuse_unknown(legacy, LegacyConfig, "[legacy] setting")
+        elif not isinstance(legacy, LegacyConfig):
+            raise ConfigError(f"the setting legacy is {quote(legacy)}: expected a table")
         for required in ("model", "kv_dtype"):
             if required not in settings:
                 raise ConfigError(f"the setting {required!r} is required")
@@ -204,6 +216,8 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise ConfigError(_reword(str(error), settings)) from None
         except (RecursionError, UnicodeError):
             raise ConfigError("the config is nested too deeply, or is not valid Unicode") from None
+        except ValueError:  # msgspec could not quote it
+            raise ConfigError("the config holds an integer of thousands of digits") from None
 
 
 ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str]

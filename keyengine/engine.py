@@ -1,9 +1,8 @@
 """The entry point: one config, and the keys that it gives to requests."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import product, starmap
-from numbers import Real
 from typing import Any, Self
 
 from keyengine.config import Config, ConfigSource
@@ -13,10 +12,12 @@ from keyengine.keyer import Keyer
 from keyengine.legacy.keys import LegacyKeys
 from keyengine.legacy.losses import lost_by_legacy_key
 from keyengine.legacy.plan import Plan
+from keyengine.legacy.schema import check_schema
 from keyengine.producers.base import Producer
 from keyengine.producers.loader import load_producers
 from keyengine.producers.runner import ProducerRunner
 from keyengine.request import Request
+from keyengine.request.request import check_request
 from keyengine.targets.base import Shard
 from keyengine.tracker import Tracker
 
@@ -29,7 +30,7 @@ class KeyEngine:
 
     def __init__(self, config: ConfigSource, *, plugins: Sequence[Producer] = ()) -> None:
         checked = Config.load(config)
-        self._plugins = tuple(plugins)
+        self._plugins = _listed(plugins)
         self._keyer = Keyer(checked, ProducerRunner(load_producers(checked, self._plugins)))
         if self._keyer.producers.substitutes and not self._keyer.phase.is_migrating:
             warnings.warn(
@@ -88,18 +89,18 @@ class KeyEngine:
     def keys(self, request: Request) -> Keys:
         """The request's schema 2 keys, in any phase."""
         keyer = self._keyer
-        extras = keyer.admit(_checked(request))
+        extras = keyer.admit(check_request(request))
         return keyer.schema.keys(keyer.scope_for(request), request.packed_tokens, extras)
 
     def track(self, request: Request) -> Tracker:
         """Keys for a request that will grow or be cut back."""
-        return Tracker(self._keyer, _checked(request))
+        return Tracker(self._keyer, check_request(request))
 
     def plan(self, request: Request) -> Plan:
         """The keys to read and to write in the configured phase."""
         keyer = self._keyer
         phase = keyer.phase
-        extras = keyer.admit(_checked(request), not phase.uses_schema_2)
+        extras = keyer.admit(check_request(request), not phase.uses_schema_2)
         keys = None
         if phase.uses_schema_2:
             keys = keyer.schema.keys(keyer.scope_for(request), request.packed_tokens, extras)
@@ -111,14 +112,12 @@ class KeyEngine:
 
     def legacy_keys(self, request: Request, schema: int | None = None) -> LegacyKeys:
         """The keys that stock LMCache computes, **safe or not**. Serve from `plan`, never these."""
-        if schema is not None and not (isinstance(schema, Real) and schema in (0, 1)):
-            raise ConfigError(f"schema is {quote(schema)}; LMCache's schemas are 0 and 1")
-        chosen = self.config.legacy.schema if schema is None else int(schema)
-        return self._keyer.legacy.keys(_checked(request), chosen)
+        chosen = self.config.legacy.schema if schema is None else check_schema(schema)
+        return self._keyer.legacy.keys(check_request(request), chosen)
 
     def lost_by_legacy_key(self, request: Request) -> str | None:
         """The identity of `request` that a legacy key leaves out; None if it may use one."""
-        extras = self._keyer.producers.extras(_checked(request))
+        extras = self._keyer.producers.extras(check_request(request))
         return lost_by_legacy_key(self.config, request, extras)
 
     def stored_names(self, keys: KeyChain, *, all_shards: bool = False) -> list[str]:
@@ -126,8 +125,10 @@ class KeyEngine:
 
         With `all_shards`, each chunk's names for every rank, layer and KV group stand together.
         """
+        if not hasattr(keys, "texts"):
+            raise RequestError(f"the keys are {quote(keys)}; pass Keys, or a chain of a Plan")
         target = self._keyer.target
-        if not all_shards:
+        if not _is_true("all_shards", all_shards):
             [names] = target.names(keys, [Shard()])
             return names
         layers = range(self.config.layers) if self.config.layers else [None]
@@ -146,7 +147,15 @@ def _restore(cls: type[KeyEngine], config: Config, plugins: Sequence[Producer]) 
     return cls(config, plugins=plugins)
 
 
-def _checked(request: Request) -> Request:
-    if not isinstance(request, Request):
-        raise RequestError(f"the request is of type {type(request).__name__}; pass Request(tokens)")
-    return request
+def _listed(plugins: Iterable[Producer]) -> tuple[Producer, ...]:
+    try:
+        return tuple(plugins)
+    except (TypeError, ValueError, OverflowError):
+        raise ConfigError(f"plugins is {quote(plugins)}; pass a list of producers") from None
+
+
+def _is_true(argument: str, flag: object) -> bool:
+    try:
+        return bool(flag)
+    except (ValueError, RuntimeError):  # an array
+        raise RequestError(f"{argument} is {quote(flag)}; pass True or False") from None

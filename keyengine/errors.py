@@ -93,6 +93,7 @@ def printable(value: object) -> str:
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     """Say that `name` is unknown, with the nearest known one or else all of them."""
     choices = sorted(known)
-    nearest = difflib.get_close_matches(str(name)[:_LONGEST_QUOTE], choices, n=1)
+    spelled = name[:_LONGEST_QUOTE] if isinstance(name, str) else quote(name)
+    nearest = difflib.get_close_matches(spelled, choices, n=1)
     hint = f"did you mean {nearest[0]!r}?" if nearest else f"known: {', '.join(choices) or 'none'}"
     return f"unknown {kind} {quote(name)} ({hint})"

@@ -19,6 +19,7 @@ SCHEMA = 2
 MAX_SHARD_NUMBER = 65_535
 ABSENT = "_"
 
+_TENANT_HEAD = values.pair_head("keyengine/2/tenant")
 _NUMBER = "0|[1-9][0-9]{0,4}"
 _TEXT = re.compile(
     rf"ke2\.([0-9a-f]{{16}})\.([0-9a-f]{{24}}|_)\.([0-9a-f]{{16}}|_)"
@@ -36,9 +37,9 @@ def end_of(spans: Sequence[tuple[int, int]]) -> int:
 
 def tenant_handle(cache_salt: str | None) -> str | None:
     """The one-way name of a salt in key texts, the same in every namespace."""
-    if not cache_salt:
+    if cache_salt is None or not check_text("cache_salt", cache_salt, allow_empty=True):
         return None
-    preimage = values.encode(["keyengine/2/tenant", check_text("cache_salt", cache_salt)])
+    preimage = _TENANT_HEAD + values.encode(cache_salt)
     return hashlib.sha256(preimage).hexdigest()[:24]
 
 
@@ -54,6 +55,9 @@ class Scope(Struct, frozen=True, dict=True):
     group: int = 0
 
     def __post_init__(self) -> None:
+        for part in (self.namespace, self.tenant, self.layout):
+            if part is not None and not isinstance(part, str):
+                raise KeyFormatError(f"a scope's id is {quote(part)}; pass its hex digits as text")
         _check_shard_number("world_size", self.world_size, 1, MAX_SHARD_NUMBER)
         _check_shard_number("worker_id", self.worker_id, 0, self.world_size - 1)
         _check_shard_number("group", self.group, 0, MAX_SHARD_NUMBER)

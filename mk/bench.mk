@@ -10,4 +10,5 @@ bench: .venv/.base .venvs/engines/.ready .venvs/sglang/.ready
 	$(BENCH_ENV) .venvs/engines/bin/python benchmarks/peers.py engines $(RESULTS)/1-peers.jsonl
 	PATH="$(CURDIR)/.venvs/sglang/bin:$$PATH" \
 		.venvs/sglang/bin/python benchmarks/peers.py sglang $(RESULTS)/2-sglang.jsonl
+	PYTHONPATH=tests .venv/bin/python benchmarks/growth.py $(RESULTS)/5-growth.jsonl
 	.venvs/engines/bin/python benchmarks/keys.py docs/benchmarks/keys.md $(RESULTS)/*.jsonl

@@ -1,12 +1,13 @@
 """Finds the first chunk at which two requests' keys part."""
 
 from keyengine.engine import KeyEngine
-from keyengine.errors import RequestError
+from keyengine.errors import ConfigError, RequestError
 from keyengine.explain.causes import Window, chunk_causes, config_causes
 from keyengine.explain.explanation import Cause, Explanation, Side
 from keyengine.key import Keys, end_of, no_keys
 from keyengine.legacy.plan import Plan
 from keyengine.request import Request
+from keyengine.request.request import check_request
 
 
 def explain(
@@ -21,7 +22,12 @@ def explain(
     B is `other` under `other_engine`; either may be left out to stay as in A. With no request,
     only the configs are compared.
     """
-    engines = engine, other_engine or engine
+    engines = engine, engine if other_engine is None else other_engine
+    if not all(isinstance(each, KeyEngine) for each in engines):
+        raise ConfigError("explain takes a KeyEngine first, and another as other_engine")
+    for given in (request, other):
+        if given is not None:
+            check_request(given)
     requests = request or Request(()), other or request or Request(())
     causes = config_causes(engines[0].config, engines[1].config)
     chains: list[Keys] = []

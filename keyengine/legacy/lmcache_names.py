@@ -1,14 +1,17 @@
 """LMCache's key strings: how they are spelled, and how they are read back."""
 
 import re
+from contextlib import suppress
 from functools import lru_cache
-from typing import Self
+from operator import index
+from typing import Any, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from keyengine.config import Config
-from keyengine.errors import KeyFormatError
+from keyengine.errors import KeyFormatError, quote
+from keyengine.key import MAX_SHARD_NUMBER
 
 _DTYPE_SPELLINGS = {"float16": "half", "float32": "float", "float64": "double"}
 _DTYPES = r"half|bfloat16|float|double|u?int8|int16|int32|int64|bool|fp8_e[0-9a-z]+"
@@ -69,6 +72,9 @@ class LMCacheScope(Struct, frozen=True):
     def for_shard(
         self, worker_id: int | None = None, layer: int | None = None, group: int | None = None
     ) -> Self:
+        worker_id = _shard_number("worker_id", worker_id)
+        layer = _shard_number("layer", layer)
+        group = _shard_number("group", group)
         if worker_id is not None and not 0 <= worker_id < self.world_size:
             raise KeyFormatError(f"worker_id is {worker_id}; world_size is {self.world_size}")
         if (self.is_mp and layer is not None) or (not self.is_mp and group):
@@ -87,6 +93,15 @@ class LMCacheScope(Struct, frozen=True):
             f"{self.model}@{self.world_size}@{self.worker_id}@{chunk_hash:x}@{self.dtype}"
             f"{layer}{self.suffix}"
         )
+
+
+def _shard_number(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    with suppress(TypeError, RuntimeError):
+        if not isinstance(value, bool) and 0 <= (number := index(value)) <= MAX_SHARD_NUMBER:
+            return number
+    raise KeyFormatError(f"{name} is {quote(value)}; pass an integer from 0 to {MAX_SHARD_NUMBER}")
 
 
 def through_file_name(text: str) -> str:

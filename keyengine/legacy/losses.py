@@ -12,6 +12,8 @@ from keyengine.producers.mm_hash import is_client_uuid, is_counter_id
 from keyengine.request import Request
 from keyengine.request.extra_key import EncodedKey
 from keyengine.request.identity import Media
+from keyengine.request.limits import check_position
+from keyengine.request.request import check_request
 
 
 class LostMedia(NamedTuple):
@@ -52,7 +54,8 @@ def lost_besides_media(
 
 def lost_media(request: Request, schema: int) -> LostMedia | None:
     """The first token from which substitution does not carry the media in full, and why not."""
-    return first_lost(sorted(request.mm, key=lambda item: item.offset), schema)
+    by_offset = sorted(check_request(request).mm, key=lambda item: item.offset)
+    return first_lost(by_offset, check_position("schema", schema))
 
 
 def first_lost(by_offset: Iterable[Media], schema: int) -> LostMedia | None:

@@ -9,16 +9,24 @@ from msgspec.structs import replace
 
 from keyengine._util.rope import Tape
 from keyengine.config import Config
-from keyengine.errors import IdentityError
+from keyengine.errors import ConfigError, IdentityError, quote
 from keyengine.key import end_of
 from keyengine.legacy.keys import LegacyKeys
 from keyengine.legacy.lmcache_hash import ChunkHash, chunk_hasher
 from keyengine.legacy.lmcache_names import LMCacheScope
 from keyengine.producers.placeholder_substitution import PlaceholderSubstitution
 from keyengine.request import Request
+from keyengine.request.limits import is_integer
 from keyengine.request.tokens import TOKEN_BYTES, find, pack
 
 _LONGEST_MP_SALT = 128
+
+
+def check_schema(schema: object) -> int:
+    is_number = isinstance(schema, int | float) or is_integer(schema)
+    if not is_number or schema not in (0, 1):
+        raise ConfigError(f"schema is {quote(schema)}; LMCache's schemas are 0 and 1")
+    return 1 if schema else 0
 
 
 def is_mp_salt(salt: str) -> bool:

@@ -3,15 +3,17 @@
 It serves schemas 0 and 1 during a migration. docs/adr/0005-end-of-substitution.md says until when.
 """
 
+import operator
 import re
 import struct
+import sys
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from hashlib import sha256
 from heapq import heappop, heappush
 from typing import Any
 
-from keyengine.errors import RequestError
+from keyengine.errors import RequestError, quote
 from keyengine.request import Request
 from keyengine.request.extra_key import ExtraKey
 from keyengine.request.identity import Media
@@ -81,7 +83,8 @@ def _visible(spans: Sequence[tuple[int, int]], count: int) -> Iterator[tuple[int
 
 def mm_hash_to_token_values(identifier: str, length: int) -> tuple[int, ...]:
     """The 31-bit values that LMCache 0.5.5 and later put in a span of `length` placeholders."""
-    return struct.unpack(f"<{max(length, 0)}I", _fill_31_bit(str(identifier), length))
+    count = _position("length", length)
+    return struct.unpack(f"<{count}I", _fill_31_bit(_text(identifier), count))
 
 
 def apply_mm_hashes_to_token_ids(
@@ -93,9 +96,19 @@ def apply_mm_hashes_to_token_ids(
     """
     import torch
 
-    if len(mm_hashes) != len(mm_positions):
+    if not isinstance(token_ids, torch.Tensor):
+        raise _SubstitutionError(f"token_ids is {quote(token_ids)}; pass a torch tensor")
+    try:
+        identifiers = list(mm_hashes)
+        places = [(span.offset, span.length) for span in mm_positions]
+    except (AttributeError, OverflowError, SystemError, TypeError, ValueError):
         raise _SubstitutionError(
-            f"mm_hashes has {len(mm_hashes)} items and mm_positions {len(mm_positions)}; "
+            "pass mm_hashes as a list of text, and mm_positions as a list of objects with an "
+            "offset and a length"
+        ) from None
+    if len(identifiers) != len(places):
+        raise _SubstitutionError(
+            f"mm_hashes has {len(identifiers)} items and mm_positions {len(places)}; "
             "pass one position for each hash"
         )
     if token_ids.dim() != 1 or token_ids.dtype not in (torch.int32, torch.int64, torch.uint32):
@@ -103,14 +116,32 @@ def apply_mm_hashes_to_token_ids(
             f"token_ids has shape {tuple(token_ids.shape)} and dtype {token_ids.dtype}; pass one "
             "dimension of int32 or int64"
         )
-    if any(span.offset < 0 or span.length < 0 for span in mm_positions):
-        raise _SubstitutionError("mm_positions holds a negative offset or length")
-    spans = [(int(span.offset), int(span.offset + span.length)) for span in mm_positions]
+    spans = []
+    for offset, length in places:
+        start = _position("an offset in mm_positions", offset)
+        spans.append((start, start + _position("a length in mm_positions", length)))
     for index, start, end in _visible(spans, len(token_ids)):
         offset, _ = spans[index]
-        words = bytearray(_fill_31_bit(str(mm_hashes[index]), end - start, start - offset))
+        words = bytearray(_fill_31_bit(_text(identifiers[index]), end - start, start - offset))
         token_ids[start:end] = torch.frombuffer(words, dtype=torch.int32)
     return token_ids
+
+
+def _position(name: str, value: Any) -> int:
+    try:
+        number = operator.index(value)
+    except (TypeError, RuntimeError):
+        raise _SubstitutionError(f"{name} is {quote(value)}; pass an integer") from None
+    if not 0 <= number <= sys.maxsize:
+        raise _SubstitutionError(f"{name} is {quote(number)}; it must be non-negative, and 64-bit")
+    return number
+
+
+def _text(identifier: object) -> str:
+    try:
+        return str(identifier).encode().decode()
+    except ValueError:
+        raise _SubstitutionError(f"{quote(identifier)} is no media hash; pass its text") from None
 
 
 def _fill_16_bit(identifier: str, length: int, skipped: int) -> bytes:
@@ -122,8 +153,6 @@ def _fill_16_bit(identifier: str, length: int, skipped: int) -> bytes:
 
 def _fill_31_bit(identifier: str, length: int, skipped: int = 0) -> bytes:
     """The `length` values of a span that follow its first `skipped`."""
-    if length < 0:
-        raise _SubstitutionError(f"length is {length}; it must be non-negative")
     derive = _derive_cached if length <= _LONGEST_CACHED_SPAN else _derive
     return derive(identifier, length, skipped)
 

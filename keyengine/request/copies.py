@@ -153,7 +153,10 @@ def _content(source: Any) -> object:
     try:
         return read_array(source, "an array")
     except RequestError:
+        pass
+    if not _is_of(source, "torch", "Tensor"):
         return source.dtype, source.shape, source.tolist()
+    return source.dtype, source.shape, source.is_meta or source.to_dense().tolist()
 
 
 def _has_own_equality(value: object) -> bool:

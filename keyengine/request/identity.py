@@ -85,8 +85,12 @@ class PromptEmbeds(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def _read_mask(mask: Any, positions: int) -> bytes:
-    flags = mask.tolist() if hasattr(mask, "tolist") else mask
-    if not isinstance(flags, list | tuple) or any(flag not in (0, 1) for flag in flags):
+    try:
+        flags = mask.tolist() if hasattr(mask, "tolist") else mask
+        is_flat = isinstance(flags, list | tuple) and all(flag in (0, 1) for flag in flags)
+    except (RuntimeError, ValueError):  # a tensor without dense data, or a list of arrays
+        is_flat = False
+    if not is_flat:
         raise RequestError("is_token_ids is not a flat sequence of booleans; pass one for each row")
     if len(flags) != positions:
         raise RequestError(

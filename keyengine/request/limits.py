@@ -1,6 +1,7 @@
 """The limits of a request, and the checks that name them."""
 
 from numbers import Integral
+from typing import SupportsIndex, TypeGuard
 
 from keyengine.errors import LimitError, RequestError, quote
 
@@ -35,10 +36,16 @@ def check_text(field: str, value: object, *, allow_empty: bool = False) -> str:
     return value
 
 
+def is_integer(value: object) -> TypeGuard[SupportsIndex]:
+    """NumPy calls its durations integers too, but they can be no index."""
+    is_index = hasattr(value, "__index__") and not isinstance(value, bool)
+    return is_index and isinstance(value, Integral)
+
+
 def check_position(field: str, value: object, *, least: int = 0, most: int = MAX_POSITION) -> int:
     """Return `value` as a plain int if it can be an offset or a length."""
     if type(value) is not int:
-        if isinstance(value, bool) or not isinstance(value, Integral):
+        if not is_integer(value):
             raise RequestError(f"{field} is {quote(value)}; pass an integer")
         value = int(value)
     if not least <= value <= most:

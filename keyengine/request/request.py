@@ -174,6 +174,12 @@ def _restore(packed: bytes, identity: dict[str, Any]) -> Request:
     return Request.from_packed(packed, **identity)
 
 
+def check_request(request: Request) -> Request:
+    if not isinstance(request, Request):
+        raise RequestError(f"the request is of type {type(request).__name__}; pass Request(tokens)")
+    return request
+
+
 def for_one_reader(request: Request) -> Request:
     """An equal request that copies each editable value only once, however often it is read."""
     extra = copies.for_one_reader(request._extra)
@@ -195,6 +201,8 @@ def check_media(mm: Iterable[Media]) -> tuple[Media, ...]:
         items = tuple(mm)
     else:
         try:
+            if isinstance(mm, memoryview):
+                raise TypeError  # to iterate over a released one is a SystemError
             source = iter(mm)
         except TypeError:
             raise RequestError(f"mm is {quote(mm)}; pass a list of Media") from None

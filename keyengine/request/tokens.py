@@ -3,12 +3,11 @@
 import sys
 from array import array
 from collections.abc import Iterable, Sequence
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from keyengine.errors import RequestError, quote
 from keyengine.kernel import PACKS_IN_C, native
-from keyengine.request.limits import MAX_TOKEN_ID, MAX_TOKENS, check_token_count
+from keyengine.request.limits import MAX_TOKEN_ID, MAX_TOKENS, check_token_count, is_integer
 
 Packed: TypeAlias = bytes | bytearray
 if TYPE_CHECKING:
@@ -106,7 +105,7 @@ def _pack_checked(tokens: Sequence[Any]) -> bytes:
 
 def _refuse_first_invalid(tokens: Iterable[Any]) -> None:
     for position, token in enumerate(tokens):
-        if isinstance(token, bool) or not isinstance(token, Integral):
+        if not is_integer(token):
             shown = "text" if isinstance(token, str) else quote(token)
             raise RequestError(
                 f"tokens[{position}] is {shown} ({type(token).__name__}); "

@@ -5,10 +5,10 @@ These bytes are part of schema 2 and never change; docs/spec.md defines them.
 
 import struct
 from collections.abc import Mapping, Sequence
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, ForwardRef, TypeAlias
 
 from keyengine.errors import RequestError, quote
+from keyengine.request.limits import is_integer
 
 if TYPE_CHECKING:
     _Item: TypeAlias = "Value"
@@ -42,7 +42,7 @@ def encode(value: object, field: str = "value", _depth: int = 0) -> bytes:
         return _float(b"d", value)
     if isinstance(value, (list, tuple, Mapping)):
         return _encode_container(value, field, _depth + 1)
-    if isinstance(value, (int, Integral)):
+    if isinstance(value, int) or is_integer(value):
         if not -(2**63) <= int(value) < 2**63:
             raise RequestError(
                 f"{field} holds {quote(value)}, past 64 signed bits; pass it as text"

@@ -1,10 +1,11 @@
 """The longest cached prefix of a request."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from keyengine.config import Config
 from keyengine.engine import KeyEngine
+from keyengine.errors import ConfigError, RequestError, quote
 from keyengine.key import KeyChain, end_of
 from keyengine.stores.reader import StoreReader
 
@@ -27,8 +28,10 @@ def lookup(engine: KeyEngine, store: StoreReader, chains: Iterable[KeyChain]) ->
     Every rank, layer and KV group must have the chunks that it would load: all of them, or for a
     window or a state the last ones. The first chain wins a tie.
     """
+    if not isinstance(engine, KeyEngine) or not hasattr(store, "contains"):
+        raise ConfigError("lookup takes a KeyEngine and then a store, such as open_store gives")
     best = Hit()
-    for chain in chains:
+    for chain in _checked(chains):
         if not chain or (best.tokens and end_of(chain.spans) <= best.tokens):
             continue
         chunks = _count_chunks(engine, store, chain)
@@ -36,6 +39,16 @@ def lookup(engine: KeyEngine, store: StoreReader, chains: Iterable[KeyChain]) ->
         if tokens > best.tokens:
             best = Hit(tokens, chunks, chain.schema)
     return best
+
+
+def _checked(chains: Iterable[KeyChain]) -> Iterator[KeyChain]:
+    if not isinstance(chains, Iterable) or hasattr(chains, "shape"):
+        raise RequestError(f"chains is {quote(chains)}; pass a list of chains, such as plan.reads")
+    for chain in chains:
+        if hasattr(chain, "texts"):
+            yield chain
+        elif hasattr(chain, "shape") or chain:  # None or an empty list is no hit
+            raise RequestError(f"chains holds {quote(chain)}; pass whole chains, such as Keys")
 
 
 def _count_chunks(engine: KeyEngine, store: StoreReader, chain: KeyChain) -> int:

@@ -28,6 +28,8 @@ def open_store(
 
     `create` makes a missing directory. `timeout` bounds each reply of Redis or S3, in seconds.
     """
+    if not isinstance(url, str | os.PathLike):
+        raise ConfigError(f"the store URL is of type {type(url).__name__}; give {_KINDS}")
     store = _open(os.fspath(url), create, timeout)
     try:
         read_state(store)

@@ -15,6 +15,7 @@ from keyengine.key import CacheEngineKey, Keys
 from keyengine.request import Request, TagValue, values
 from keyengine.request.identity import LoRA, Media, PromptEmbeds
 from keyengine.request.limits import MAX_MEDIA_ITEMS, MAX_TOKENS
+from keyengine.request.request import check_request
 
 _DIGEST_SIZES = (32, 16)
 _PLAIN_TYPES = frozenset([type(None), bool, int, float, str, bytes])
@@ -36,9 +37,7 @@ class WireRequest(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults
 
     @classmethod
     def from_request(cls, request: Request) -> Self:
-        if not isinstance(request, Request):
-            kind = type(request).__name__
-            raise RequestError(f"the request is of type {kind}; pass Request(tokens)")
+        check_request(request)
         return cls(
             request.packed_tokens,
             tuple(map(_plain_struct, request.mm)) or None,
