@@ -64,6 +64,7 @@ MP = {"legacy": {"path": "mp"}}
         ({"lookahead": 1}, {}, "lookahead"),
         ({}, {"cache_salt": "a"}, "cache_salt"),
         (MP, {"cache_salt": "a/b"}, "cache_salt"),
+        (MP, {"cache_salt": "a-SEP-b"}, "cache_salt"),  # it reads back from a file name as "a/b"
         (MP, {"cache_salt": "a"}, None),
         (MP, {"tags": {"a": "b"}}, "tags"),
         *(

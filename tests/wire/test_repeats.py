@@ -58,7 +58,7 @@ def call(store):
     return lambda *frames: list(map(unpack, handler.answer(handler.read(list(map(pack, frames))))))
 
 
-@pytest.mark.parametrize("spell", map(speller, MAP_HEADS))
+@pytest.mark.parametrize("spell", [speller(head) for head in MAP_HEADS])
 def test_a_repeat_anywhere_in_a_call_is_refused(call, spell):
     calls = [(header, LOOKUP) for header in with_a_repeat(HEADER, spell)]
     for body in (LOOKUP, {"op": "hello", "settings": SETTINGS}):
@@ -69,7 +69,7 @@ def test_a_repeat_anywhere_in_a_call_is_refused(call, spell):
         assert (header["id"], reply["op"], reply.get("kind")) == (7, "error", "protocol")
 
 
-@pytest.mark.parametrize("spell", map(speller, MAP_HEADS))
+@pytest.mark.parametrize("spell", [speller(head) for head in MAP_HEADS])
 def test_any_order_and_any_width_of_a_map_hits(call, spell):
     _, reply = call(backwards(HEADER, spell), backwards(LOOKUP, spell))
     assert reply == {"op": "hit", "tokens": 16, "chunks": 4, "schema": 2}
