@@ -7,7 +7,7 @@ from typing import Any, overload
 from keyengine.key import end_of
 from keyengine.legacy.lmcache_hash import ChunkHash
 from keyengine.legacy.lmcache_names import LMCacheScope
-from keyengine.request.limits import check_position, check_repeated_bytes
+from keyengine.request.limits import LEGACY_KEY_KIB, check_position, check_repeated_bytes
 from keyengine.request.tokens import TOKEN_BYTES
 
 _FIELDS = ("schema", "scope", "hashes", "spans", "packed_tokens")
@@ -45,7 +45,7 @@ class LegacyKeys(Sequence[str]):
 
     def texts(self) -> list[str]:
         count = len(self)
-        check_repeated_bytes(len(self.scope.suffix) * count, count, "tags", "legacy keys")
+        check_repeated_bytes(len(self.scope.suffix) * count, count, LEGACY_KEY_KIB, "tags")
         return list(self)
 
     def for_shard(

@@ -12,7 +12,8 @@ MAX_TEXT_BYTES = 4096
 MAX_POSITION = 2**32 - 1
 # Identity that each key of a request has to repeat costs its size times the number of keys.
 MAX_REPEATED_BYTES = 64 << 20
-MAX_REPEATED_BYTES_A_KEY = 16 << 10
+SEGMENT_KIB = 16  # more, for each segment
+LEGACY_KEY_KIB = 1
 LEAST_REPEAT_BYTES = 512  # building a short record takes as long as hashing this much
 
 
@@ -65,9 +66,9 @@ def check_media_count(count: int) -> None:
         raise LimitError(f"mm has {count:,} items, past the limit of {MAX_MEDIA_ITEMS:,} a request")
 
 
-def check_repeated_bytes(repeated: int, key_count: int, what: str, where: str) -> None:
-    if repeated > MAX_REPEATED_BYTES + MAX_REPEATED_BYTES_A_KEY * key_count:
+def check_repeated_bytes(repeated: int, key_count: int, kib_a_key: int, what: str) -> None:
+    if repeated > MAX_REPEATED_BYTES + (kib_a_key << 10) * key_count:
         raise LimitError(
-            f"the request's {what} would repeat {repeated:,} bytes in {key_count:,} {where}, past "
-            "the limit of 64 MiB, and 16 KiB more for each; pass fewer, or a digest of them"
+            f"the request's {what} would repeat {repeated:,} bytes in {key_count:,} keys, past the "
+            f"limit of 64 MiB, and {kib_a_key} KiB more for each; pass fewer, or a digest of them"
         )

@@ -1,18 +1,24 @@
 """Schema 2 in segments between separators. A segment has one key wherever it stands."""
 
+import struct
 from bisect import bisect_right
 from collections.abc import Sequence
-from typing import NamedTuple
+from math import inf
+from operator import attrgetter
+from typing import NamedTuple, Self
 
 from keyengine._util.rope import Tape
 from keyengine.config import Config
 from keyengine.key import Keys, Scope
 from keyengine.request.extra_key import EncodedKey
-from keyengine.request.limits import LEAST_REPEAT_BYTES, check_repeated_bytes
+from keyengine.request.limits import LEAST_REPEAT_BYTES, SEGMENT_KIB, check_repeated_bytes
 from keyengine.request.tokens import TOKEN_BYTES, Packed, find, pack
 from keyengine.schema.tail import CHECKPOINT_TOKENS, Resumable, TailRecords
 from keyengine.schema.timeline import Timeline, start_of
-from keyengine.schema.v2 import Hasher, record
+from keyengine.schema.v2 import Hasher, record, record_parts
+
+_OFFSET = struct.Struct("<q")
+_weight_of = attrgetter("weight")
 
 
 class Segmented:
@@ -28,11 +34,27 @@ class Segmented:
         return SegmentedState(self, timeline)
 
 
+class _Running(NamedTuple):
+    """An extra key that may reach into a later segment, with all of its record but the offset."""
+
+    before: bytes
+    after: bytes
+    start: int
+    end: float  # infinite if it is open
+    weight: int
+
+    @classmethod
+    def of(cls, extra: EncodedKey) -> Self:
+        before, after = record_parts(extra)
+        weight = max(len(before) + _OFFSET.size + len(after), LEAST_REPEAT_BYTES)
+        return cls(before, after, extra.start, inf if extra.end is None else extra.end, weight)
+
+
 class _Hashed(NamedTuple):
     """What the next segment needs to know of one that has its key."""
 
     window_end: int
-    touching: Sequence[EncodedKey]
+    running: Sequence[_Running]
     repeated_bytes: int  # of all segments so far
 
 
@@ -117,15 +139,16 @@ class SegmentedState:
         digests = []
         for number, (start, end) in enumerate(spans, done + 1):
             window_end = end + self._lookahead
-            touching, records, repeated_bytes = _carry(before, start, number)
+            running, records, repeated_bytes = _carry(before, start, number)
             while waiting and waiting[-1].start < window_end:
                 extra = waiting.pop()
                 if extra.end is None or extra.end > start:
-                    touching.append(extra)
                     records.append(record(extra, start))
+                if extra.end is None or extra.end > end:
+                    running.append(_Running.of(extra))
             records.sort()
             digests.append(self._digest(packed, start, end, b"".join(records)))
-            before = _Hashed(window_end, touching, repeated_bytes)
+            before = _Hashed(window_end, running, repeated_bytes)
             hashed.append(before)
         self._hashed += hashed
         self._spans.append(spans)
@@ -146,21 +169,23 @@ class SegmentedState:
         return self._tail
 
 
-def _carry(before: _Hashed, start: int, number: int) -> tuple[list[EncodedKey], list[bytes], int]:
+def _carry(earlier: _Hashed, start: int, number: int) -> tuple[list[_Running], list[bytes], int]:
     """The extra keys that reach on into segment `number`, their records, and the new total.
 
     A digest has the tokens before the records, so no two segments can share that work.
     """
-    if not before.touching:
-        return [], [], before.repeated_bytes
-    touching = [extra for extra in before.touching if extra.end is None or extra.end > start]
-    records = [record(extra, start) for extra in touching]
-    repeated_bytes = before.repeated_bytes + LEAST_REPEAT_BYTES * len(records)
-    for size in map(len, records):
-        if size > LEAST_REPEAT_BYTES:
-            repeated_bytes += size - LEAST_REPEAT_BYTES
-    check_repeated_bytes(repeated_bytes, number, "tags, media and other extra keys", "segments")
-    return touching, records, repeated_bytes
+    if not earlier.running:
+        return [], [], earlier.repeated_bytes
+    running = [each for each in earlier.running if each.end > start]
+    repeated_bytes = earlier.repeated_bytes + sum(map(_weight_of, running))
+    check_repeated_bytes(repeated_bytes, number, SEGMENT_KIB, "tags, media and other identity")
+    offset = _OFFSET.pack
+    # An open span that began earlier is the same thing wherever it began.
+    records = [
+        before + offset(0 if end is inf and first < start else first - start) + after
+        for before, after, first, end, _ in running
+    ]
+    return running, records, repeated_bytes
 
 
 def _end_of_span(span: tuple[int, int]) -> int:

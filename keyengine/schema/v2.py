@@ -106,6 +106,13 @@ def record(extra: EncodedKey, chunk_start: int) -> bytes:
     return _record_head(producer) + value + span
 
 
+def record_parts(extra: EncodedKey) -> tuple[bytes, bytes]:
+    """What stands before and after the offset's 8 bytes, in every record of `extra`."""
+    whole = record(extra, extra.start)
+    at = len(_record_head(extra.producer)) + len(extra.value) + len(b"i")
+    return whole[:at], whole[at + 8 :]
+
+
 @lru_cache(maxsize=256)
 def _record_head(producer: str) -> bytes:
     return _LIST_OF_FOUR + values.encode(producer)

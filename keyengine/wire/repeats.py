@@ -35,7 +35,7 @@ def has_repeated_key(data: bytes | Raw, decoded: Any, depth: int = 0) -> bool:
     return any(
         has_repeated_key(part, value, depth + 1)
         for part, value in parts
-        if isinstance(value, _CONTAINERS)
+        if isinstance(value, _CONTAINERS) and value
     )
 
 

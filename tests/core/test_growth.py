@@ -106,7 +106,7 @@ def test_media_for_tokens_that_are_there_already_are_hashed_once(work_of):
 @pytest.mark.parametrize("name", LIMITED)
 def test_what_cannot_be_linear_works_up_to_its_limit(name):
     LIMITED[name](300)()
-    with pytest.raises(LimitError, match="64 MiB, and 16 KiB more for each"):
+    with pytest.raises(LimitError, match="64 MiB, and 16? KiB more for each"):
         LIMITED[name](3000)()
 
 
