@@ -1,6 +1,6 @@
 """The keys of a request that grows, gains media or is cut back.
 
-A change is checked in full before it is taken. It hashes nothing: it marks the position from which
+A change is checked in full before it is taken, and hashes nothing: it marks the position from which
 the hashing is void, and the next reader of the keys goes on from there.
 """
 
@@ -14,11 +14,11 @@ from keyengine.legacy.follower import LegacyFollower
 from keyengine.legacy.plan import Plan
 from keyengine.producers.runner import Step
 from keyengine.request import Request
+from keyengine.request.arguments import check_media
 from keyengine.request.draft import EMBEDS, MEDIA, NO_CUT, TOKENS, Draft, Preview
 from keyengine.request.extra_key import EncodedKey
 from keyengine.request.identity import Media
 from keyengine.request.limits import check_media_count, check_position, check_token_count
-from keyengine.request.request import check_media
 from keyengine.request.tokens import TOKEN_BYTES, pack
 from keyengine.schema.timeline import Timeline
 

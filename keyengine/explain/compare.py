@@ -23,7 +23,7 @@ def explain(
     only the configs are compared.
     """
     engines = engine, engine if other_engine is None else other_engine
-    if not all(isinstance(each, KeyEngine) for each in engines):
+    if not all(hasattr(each, "stored_names") for each in engines):
         raise ConfigError("explain takes a KeyEngine first, and another as other_engine")
     for given in (request, other):
         if given is not None:

@@ -1,7 +1,6 @@
 """Values that a caller could edit: each is copied on its way in, and again on its way out."""
 
 import copy
-import sys
 from array import array
 from collections.abc import Callable, Iterator, Mapping
 from mmap import mmap
@@ -10,7 +9,7 @@ from typing import Any
 
 from keyengine._util.frozen import FrozenDict, FrozenList
 from keyengine.errors import RequestError, quote
-from keyengine.request.arrays import read_array
+from keyengine.request.sameness import has_own_equality, is_array, is_of, is_same, state_of
 
 _SCALARS = frozenset([type(None), bool, int, float, str, bytes])
 
@@ -95,11 +94,11 @@ def copy_data(value: Any, copy_other: Callable[[Any], Any] = lambda other: other
     """Copy containers, as dicts and lists, and arrays. Other objects go to `copy_other`."""
     if type(value) in _SCALARS:
         return value
-    if isinstance(value, Mapping):
-        return {name: copy_data(item, copy_other) for name, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [copy_data(item, copy_other) for item in value]
-    if _is_of(value, "torch", "Tensor"):
+    if isinstance(value, (dict, Mapping)):
+        return {name: copy_data(item, copy_other) for name, item in value.items()}
+    if is_of(value, "torch", "Tensor"):
         return value.detach().clone()
     if isinstance(value, memoryview | mmap):
         return _copy_buffer(value)
@@ -108,24 +107,6 @@ def copy_data(value: Any, copy_other: Callable[[Any], Any] = lambda other: other
 
 def copy_all(value: Any) -> Any:
     return copy_data(value, _copy_object)
-
-
-def is_same(left: Any, right: Any) -> bool:
-    """`==`, in which an array equals its copy, and so does an object that has no `==`."""
-    if left is right:
-        return True
-    if isinstance(left, Mapping) and isinstance(right, Mapping):
-        return left.keys() == right.keys() and all(is_same(left[at], right[at]) for at in left)
-    if isinstance(left, list | tuple) and isinstance(right, list | tuple):
-        return len(left) == len(right) and all(map(is_same, left, right))
-    if _is_array(left) or _is_array(right):
-        return type(left) is type(right) and _content(left) == _content(right)
-    try:
-        if _has_own_equality(left):
-            return bool(left == right)
-    except (ValueError, RuntimeError):
-        pass  # its `==` met an array
-    return type(left) is type(right) and bool(_state(left)) and is_same(_state(left), _state(right))
 
 
 def _holds_editable_data(value: object) -> bool:
@@ -137,52 +118,23 @@ def _holds_editable_data(value: object) -> bool:
 
 
 def _is_editable_data(value: object) -> bool:
-    return isinstance(value, array | bytearray | memoryview | mmap | set) or _is_array(value)
+    return isinstance(value, array | bytearray | memoryview | mmap | set) or is_array(value)
 
 
-def _is_of(value: object, library: str, kind: str) -> bool:
-    # A library that is not imported cannot have made `value`.
-    return library in sys.modules and isinstance(value, getattr(sys.modules[library], kind))
-
-
-def _is_array(value: object) -> bool:
-    return _is_of(value, "numpy", "ndarray") or _is_of(value, "torch", "Tensor")
-
-
-def _content(source: Any) -> object:
-    try:
-        return read_array(source, "an array")
-    except RequestError:
-        pass
-    if not _is_of(source, "torch", "Tensor"):
-        return source.dtype, source.shape, source.tolist()
-    return source.dtype, source.shape, source.is_meta or source.to_dense().tolist()
-
-
-def _has_own_equality(value: object) -> bool:
-    return any("__eq__" in vars(base) for base in type(value).__mro__[:-1])
-
-
-def _state(value: object) -> object:
-    try:
-        return value.__getstate__()
-    except TypeError:
-        return None
-
-
-def _copy_buffer(source: memoryview | mmap) -> bytes | memoryview:
+def _copy_buffer(source: memoryview | mmap) -> Any:
     try:
         with memoryview(source) as view:
             content = view.tobytes()
             if isinstance(source, mmap):
                 return content
-            return memoryview(content).cast(view.format, view.shape or ())  # type: ignore[call-overload, no-any-return]
+            layout: Any = view.format, view.shape
+            return memoryview(content).cast(*layout) if content else memoryview(content)
     except (TypeError, ValueError) as error:
         raise RequestError(f"a buffer cannot be copied ({error}); pass bytes or an array") from None
 
 
 def _copy_object(value: object) -> object:
-    if type(value) is object:
+    if not (isinstance(value, Iterator) or has_own_equality(value) or state_of(value)):
         return value  # a sentinel, which only its identity tells apart
     try:
         return copy.deepcopy(value)

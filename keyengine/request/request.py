@@ -1,19 +1,24 @@
 """A prompt with all its identity. It is checked once, when built, and never changes."""
 
 from collections.abc import Iterable, Mapping
-from itertools import islice
 from types import MappingProxyType
-from typing import Any, Never, Self, TypeAlias
+from typing import Any, Never, Self
 
-from keyengine.errors import LimitError, RequestError, quote, unknown_name
+from keyengine.errors import RequestError, unknown_name
 from keyengine.request import copies, values
+from keyengine.request.arguments import (
+    TagValue,
+    check_embeds,
+    check_lora,
+    check_media,
+    gather_tags,
+    present,
+)
 from keyengine.request.identity import LoRA, Media, PromptEmbeds
-from keyengine.request.limits import MAX_MEDIA_ITEMS, check_media_count, check_text
+from keyengine.request.limits import check_text
+from keyengine.request.sameness import is_same
 from keyengine.request.tokens import TokenView, copy_packed, pack, unpack
 
-TagValue: TypeAlias = str | int | float | bool
-
-TAG_PREFIX = "lmcache.tag."
 # Identity fields that a producer can cover, besides "extra.NAME" and "request_configs.NAME".
 IDENTITY_FIELDS = ("mm", "lora", "cache_salt", "prompt_embeds", "tags")
 _ARGUMENTS = (*IDENTITY_FIELDS, "request_configs", "extra")
@@ -55,15 +60,15 @@ class Request:
             raise RequestError(f"{problem}; a plugin's fields go in extra")
         self._packed = pack(tokens)
         self._mm = () if mm is None else check_media(mm)
-        self._lora = lora if lora is None or type(lora) is LoRA else _check_lora(lora)
+        self._lora = lora if lora is None or type(lora) is LoRA else check_lora(lora)
         if cache_salt is not None:
             cache_salt = check_text("cache_salt", cache_salt, allow_empty=True) or None
         self._cache_salt = cache_salt
-        self._prompt_embeds = None if prompt_embeds is None else _check_embeds(prompt_embeds)
-        self._extra = _EMPTY if extra is None else copies.sealed(_present("extra", extra))
+        self._prompt_embeds = None if prompt_embeds is None else check_embeds(prompt_embeds)
+        self._extra = _EMPTY if extra is None else copies.sealed(present("extra", extra))
         self._tags = self._request_configs = _EMPTY
         if tags is not None or request_configs is not None:
-            self._tags, self._request_configs = _gather_tags(tags, request_configs)
+            self._tags, self._request_configs = gather_tags(tags, request_configs)
 
     @classmethod
     def from_packed(cls, packed: bytes, **identity: Any) -> Self:
@@ -154,7 +159,7 @@ class Request:
             return NotImplemented
         return self is other or (
             self.packed_tokens == other.packed_tokens
-            and copies.is_same(self._identity(), other._identity())
+            and is_same(self._identity(), other._identity())
             # To Python 1, 1.0 and True are equal, but they have different keys.
             and values.encode(self._tags) == values.encode(other._tags)
         )
@@ -194,82 +199,3 @@ def for_one_reader(request: Request) -> Request:
     own._extra = extra
     own._request_configs = request_configs
     return own
-
-
-def check_media(mm: Iterable[Media]) -> tuple[Media, ...]:
-    if type(mm) is list or type(mm) is tuple:
-        items = tuple(mm)
-    else:
-        try:
-            if isinstance(mm, memoryview):
-                raise TypeError  # to iterate over a released one is a SystemError
-            source = iter(mm)
-        except TypeError:
-            raise RequestError(f"mm is {quote(mm)}; pass a list of Media") from None
-        items = tuple(islice(source, MAX_MEDIA_ITEMS + 1))
-    if len(items) > MAX_MEDIA_ITEMS:
-        check_media_count(len(items))
-    for item in items:
-        if not isinstance(item, Media):
-            index = [isinstance(each, Media) for each in items].index(False)
-            raise RequestError(
-                f"mm[{index}] is {quote(item)}; pass Media(identifier, offset, length)"
-            )
-    return items
-
-
-def _check_lora(lora: object) -> LoRA:
-    if isinstance(lora, str):
-        return LoRA(lora)
-    if not isinstance(lora, LoRA):
-        raise RequestError(
-            f"lora is {quote(lora)}; pass LoRA(name, digest=...) or a name, never a slot number"
-        )
-    return lora
-
-
-def _check_embeds(embeds: Any) -> PromptEmbeds | None:
-    checked = embeds if isinstance(embeds, PromptEmbeds) else PromptEmbeds.from_array(embeds)
-    return checked if any(checked.rows) else None
-
-
-def _present(field: str, mapping: object) -> dict[str, Any]:
-    """Copy a text-keyed mapping without its None entries, which mean absent."""
-    if not isinstance(mapping, Mapping):
-        raise RequestError(f"{field} is of type {type(mapping).__name__}; pass a mapping")
-    try:
-        copy = copies.copy_all(mapping)
-    except RecursionError:
-        raise LimitError(f"{field} is nested too deeply; flatten it") from None
-    return {
-        check_text(f"a name in {field}", name): value
-        for name, value in copy.items()
-        if value is not None
-    }
-
-
-def _gather_tags(
-    tags: object, request_configs: object
-) -> tuple[Mapping[str, TagValue], Mapping[str, Any]]:
-    gathered = {} if tags is None else _present("tags", tags)
-    others = {} if request_configs is None else _present("request_configs", request_configs)
-    for setting in [name for name in others if name.startswith(TAG_PREFIX)]:
-        name = check_text("a name in tags", setting.removeprefix(TAG_PREFIX))
-        value = others.pop(setting)
-        earlier = gathered.setdefault(name, value)
-        if earlier is not value and not _is_one_tag(earlier, value):
-            raise RequestError(
-                f"tag {quote(name)} has one value in tags and another in request_configs; pass one"
-            )
-    for name, value in gathered.items():
-        field = f"tag {quote(name)}"
-        if isinstance(value, int | float):
-            values.encode(value, field)
-        else:
-            check_text(field, value, allow_empty=True)
-    return MappingProxyType(gathered), copies.sealed(others)
-
-
-def _is_one_tag(left: object, right: object) -> bool:
-    """To Python 0.0 and -0.0 are equal, but they have different keys."""
-    return type(left) is type(right) and values.encode(left, "tags") == values.encode(right, "tags")

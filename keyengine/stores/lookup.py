@@ -28,7 +28,7 @@ def lookup(engine: KeyEngine, store: StoreReader, chains: Iterable[KeyChain]) ->
     Every rank, layer and KV group must have the chunks that it would load: all of them, or for a
     window or a state the last ones. The first chain wins a tie.
     """
-    if not isinstance(engine, KeyEngine) or not hasattr(store, "contains"):
+    if not (hasattr(engine, "stored_names") and hasattr(store, "contains")):
         raise ConfigError("lookup takes a KeyEngine and then a store, such as open_store gives")
     best = Hit()
     for chain in _checked(chains):

@@ -57,8 +57,8 @@ class WireRequest(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults
             cache_salt=self.cache_salt,
             prompt_embeds=None if self.prompt_embeds is None else PromptEmbeds(self.prompt_embeds),
             tags=self.tags,
-            request_configs=_portable("request_configs", self.request_configs),
-            extra=_portable("extra", self.extra),
+            request_configs=_encodable("request_configs", self.request_configs),
+            extra=_encodable("extra", self.extra),
         )
 
     def __repr__(self) -> str:
@@ -66,13 +66,15 @@ class WireRequest(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults
         return f"<WireRequest of {len(self.tokens) // 4} tokens>"
 
 
-def _portable(field: str, entries: Mapping[str, Any] | None) -> dict[str, Any] | None:
+def _encodable(field: str, entries: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
     """msgspec would quietly turn a set into a list or a UUID into text, so those are refused."""
-    if not entries:
-        return None
-    for name, value in entries.items():
+    for name, value in (entries or {}).items():
         values.encode(value, f"{field}[{quote(name)}], to cross the wire,")
-    return {_plain(name): _plain(value) for name, value in entries.items()}
+    return entries or None
+
+
+def _portable(field: str, entries: Mapping[str, Any]) -> dict[str, Any] | None:
+    return _plain(_encodable(field, dict(entries))) if entries else None
 
 
 def _plain_struct(part: _Part) -> _Part:

@@ -7,7 +7,17 @@ import traceback
 import numpy
 import pytest
 
-from keyengine import ConfigError, ExtraKey, IdentityError, Media, ProducerError, Request
+from keyengine import (
+    ConfigError,
+    ExtraKey,
+    IdentityError,
+    LoRA,
+    Media,
+    ProducerError,
+    Request,
+    tenant_handle,
+)
+from keyengine.request import values
 from support import (
     BASE,
     ROOT,
@@ -147,3 +157,28 @@ def test_the_example_plugin_installed_and_named_in_a_config(tmp_path):
     # Installed but not named, it is not loaded.
     not_named = keys(status=1)
     assert not_named[0] == plain and "no configured producer covers" in not_named[1]
+
+
+@pytest.mark.parametrize("lora", [LoRA("é", start=3), LoRA("name", digest="ab")])
+@pytest.mark.parametrize("options", [{}, {"engine": "vllm"}])
+def test_a_built_in_s_quick_path_gives_its_extra_keys(lora, options):
+    media = [Media("é", 9, 2), Media("uuid:1", 0, 5)]
+    request = Request(P, media, lora, "salt", numpy.ones((2, 2)))
+    producers = make_engine(producer={"mm_hash": options}).producers
+    quick = [producer for producer in producers if hasattr(producer, "encoded_keys")]
+    assert len(quick) == 4
+    for producer in quick:
+        assert producer.encoded_keys(request) == [
+            (producer.name, values.encode(key.value), key.start, key.end)
+            for key in producer.extra_keys(request)
+        ]
+
+
+def test_a_tenant_s_scope_is_right_however_many_were_seen():
+    class Caseless(str):
+        __hash__ = lambda self: hash(self.lower())  # noqa: E731
+        __eq__ = lambda self, other: self.lower() == other.lower()  # noqa: E731
+
+    engine = make_engine()
+    for salt in [Caseless("a"), Caseless("A"), *map(str, range(1100)), "a", "0"]:
+        assert engine.keys(Request([], cache_salt=salt)).scope.tenant == tenant_handle(salt)

@@ -8,6 +8,7 @@ import threading
 from array import array
 from contextlib import suppress
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -95,7 +96,7 @@ def test_a_request_is_a_snapshot(kind, field):
 
 
 def test_a_plugin_gets_values_of_the_kind_that_was_passed():
-    sentinel, lock = object(), threading.Lock()
+    sentinel, lock = type("Auto", (), {})(), SimpleNamespace(lock=threading.Lock())
     weight = torch.ones(2, requires_grad=True) * 2
     given = {"set": {1}, "weight": weight, "sentinel": sentinel, "lock": lock, "list": [{}]}
     extra = Request([], extra=given).extra
