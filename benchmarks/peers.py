@@ -148,13 +148,14 @@ def dynamo() -> Iterator[Row]:
 
 
 def itself() -> Iterator[Row]:
-    with_xxh3 = CHUNK_256.derive(hash="xxh3_128", trusted_clients=True)
-    yield compare(
-        "list of 131,072, by the default hash",
-        digests_of(PROMPT),
-        {"keyengine with `xxh3_128`": digests_of(PROMPT, with_xxh3)},
-        note="Only SHA-256 is chained in C, so `xxh3_128` is no way to be faster.",
-    )
+    for engine in (CHUNK_256, CHUNK_16):
+        with_xxh3 = engine.derive(hash="xxh3_128", trusted_clients=True)
+        yield compare(
+            f"list, chunk {engine.config.chunk_size}, by the default hash",
+            digests_of(PROMPT, engine),
+            {"keyengine with `xxh3_128`": digests_of(PROMPT, with_xxh3)},
+            note="Only SHA-256 has C kernels, so `xxh3_128` is not the fast choice.",
+        )
     yield compare(
         "control",
         digests_of(PROMPT),
