@@ -16,7 +16,7 @@ static void trial(const ke_kernel *kernel, size_t size, uint8_t out[TRIAL_WINDOW
 }
 
 int ke_kernel_is_right(const ke_kernel *kernel) {
-    const ke_kernel plain = {"", NULL, ke_batch_scalar, ke_digest_scalar};
+    const ke_kernel plain = {"", NULL, ke_batch_scalar, ke_digest_scalar, NULL};
     const size_t sizes[] = {KE_BLOCK, 3 * KE_BLOCK, TRIAL_SIZE};
     for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
         uint8_t expected[TRIAL_WINDOWS * KE_DIGEST], found[TRIAL_WINDOWS * KE_DIGEST];
@@ -55,8 +55,9 @@ static int is_faster(const ke_kernel *kernel, const ke_kernel *other) {
 
 int ke_detect_kernels(ke_kernel out[KE_MAX_KERNELS]) {
     const ke_kernel overlapped = {"avx512+sha-ni+overlap", ke_batch_avx512_with_links,
-                                  ke_batch_shani, ke_digest_shani};
-    const ke_kernel in_turn = {"avx512+sha-ni", ke_batch_avx512, ke_batch_shani, ke_digest_shani};
+                                  ke_batch_shani, ke_digest_shani, ke_link_shani};
+    const ke_kernel in_turn = {"avx512+sha-ni", ke_batch_avx512, ke_batch_shani, ke_digest_shani,
+                               ke_link_shani};
     uint8_t padding[2 * KE_BLOCK];
     ke_pad(KE_BLOCK, padding);
     ke_schedule(padding, ke_link_padding);
@@ -78,9 +79,9 @@ int ke_detect_kernels(ke_kernel out[KE_MAX_KERNELS]) {
         out[found++] = in_turn;
     }
     if (avx512)
-        out[found++] = (ke_kernel){"avx512", ke_batch_avx512, NULL, ke_digest_scalar};
+        out[found++] = (ke_kernel){"avx512", ke_batch_avx512, NULL, ke_digest_scalar, NULL};
     if (shani)
-        out[found++] = (ke_kernel){"sha-ni", NULL, ke_batch_shani, ke_digest_shani};
+        out[found++] = (ke_kernel){"sha-ni", NULL, ke_batch_shani, ke_digest_shani, ke_link_shani};
     return found;
 }
 
@@ -95,7 +96,7 @@ int ke_detect_kernels(ke_kernel out[KE_MAX_KERNELS]) {
     if (!(getauxval(AT_HWCAP) & HAS_SHA2))
         return 0;
 #endif
-    out[0] = (ke_kernel){"arm-sha2", NULL, ke_batch_arm, ke_digest_arm};
+    out[0] = (ke_kernel){"arm-sha2", NULL, ke_batch_arm, ke_digest_arm, NULL};
     return 1;
 }
 

@@ -106,7 +106,13 @@ void ke_hash_chain(const ke_kernel *kernel, const uint8_t *parent, ke_windows wi
         links.due = least(ready, extras->window) - linked;
         if (leaves < windows.count)
             leaves += hash_some(kernel, &all, leaves, out, &links);
-        for (linked = (size_t)(links.next - out) / KE_DIGEST; linked < ready; linked++)
-            link_alone(kernel, &links, extras->window == linked ? extras++ : &none);
+        for (linked = (size_t)(links.next - out) / KE_DIGEST; linked < ready; linked++) {
+            if (extras->window == linked)
+                link_alone(kernel, &links, extras++);
+            else if (kernel->link)
+                kernel->link(&links);
+            else
+                link_alone(kernel, &links, &none);
+        }
     }
 }

@@ -48,6 +48,9 @@ static inline void ke_pass_link(ke_links *links) {
 /* Hashes the first message of a batch. `out` may lie inside of it. */
 typedef void ke_digest_fn(const ke_batch *batch, uint8_t *out);
 
+/* Makes the next link. */
+typedef void ke_link_fn(ke_links *links);
+
 /* Hashes a batch. A link mostly waits for itself, so some that are due may be made on the way. */
 typedef void ke_batch_fn(const ke_batch *batch, uint8_t *out, ke_links *links);
 
@@ -56,6 +59,7 @@ typedef struct {
     ke_batch_fn *wide;   /* for up to KE_LANES messages, or NULL */
     ke_batch_fn *narrow; /* for up to KE_WAYS messages, or NULL */
     ke_digest_fn *digest;
+    ke_link_fn *link; /* quicker than `digest`, or NULL */
 } ke_kernel;
 
 /* Writes the padding of a message, after room for its last `total % 64` bytes; returns how many
@@ -73,6 +77,7 @@ ke_digest_fn ke_digest_scalar;
 ke_batch_fn ke_batch_scalar;
 #ifdef KE_X86
 ke_digest_fn ke_digest_shani;
+ke_link_fn ke_link_shani;
 ke_batch_fn ke_batch_shani, ke_batch_avx512, ke_batch_avx512_with_links;
 #endif
 #ifdef KE_ARM

@@ -52,6 +52,13 @@ SHANI_TARGET void ke_digest_shani(const ke_batch *batch, uint8_t *out) {
     interleaved(batch, 1, out, NULL);
 }
 
+SHANI_TARGET void ke_link_shani(ke_links *links) {
+    shani_link link;
+#pragma GCC unroll 32
+    for (int step = 0; step < SHANI_LINK_STEPS; step++)
+        shani_link_step(&link, links, step);
+}
+
 SHANI_TARGET void ke_batch_shani(const ke_batch *batch, uint8_t *out, ke_links *links) {
     if (batch->count == 1)
         interleaved(batch, 1, out, links);

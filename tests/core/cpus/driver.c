@@ -52,9 +52,17 @@ static void serve(const ke_kernel *kernel) {
     free(head);
 }
 
+static void wrong_in_the_last_lane(const ke_batch *batch, uint8_t *out, ke_links *links) {
+    ke_batch_scalar(batch, out, links);
+    if (batch->count == KE_LANES)
+        out[KE_LANES * KE_DIGEST - 1] ^= 1;
+}
+
 int main(void) {
-    ke_kernel kernels[KE_MAX_KERNELS];
+    ke_kernel kernels[KE_MAX_KERNELS + 1];
     int count = ke_detect_kernels(kernels);
+    kernels[count++] = (ke_kernel){"planted", wrong_in_the_last_lane, ke_batch_scalar,
+                                   ke_digest_scalar, NULL};
     for (int i = 0; i < count; i++)
         printf("%s%s ", kernels[i].name, ke_kernel_is_right(&kernels[i]) ? "" : ":wrong");
     puts("");

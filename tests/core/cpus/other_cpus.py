@@ -52,6 +52,11 @@ def test_against_hashlib(foreign, check):
     check(*foreign)
 
 
+def test_the_check_at_import_finds_only_the_planted_fault(foreign):
+    driver, _ = foreign
+    assert [name for name in driver.kernels() if name.endswith(":wrong")] == ["planted:wrong"]
+
+
 def test_the_committed_vectors(foreign, monkeypatch):
     driver, index = foreign
     calls = []
