@@ -10,6 +10,21 @@ try:
 except ImportError:
     native = None  # type: ignore[assignment]
 
+_FUNCTIONS = {
+    *("kernels", "chain", "chunks", "digest_rows", "row_keys", "tuple_step"),
+    *("pack_buffer", "pack_ints", "pack_json", "find_tokens"),
+    *("last_words", "repeat_each", "spell", "split"),
+}
+# An editable install keeps its build when the source is updated.
+if native and not _FUNCTIONS.issubset(dir(native)):
+    warnings.warn(
+        f"{native.__file__} was built from older source; using pure Python, which gives the same "
+        "keys more slowly. Reinstall keyengine to build it again",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    native = None  # type: ignore[assignment]
+
 _DESCRIPTIONS = {
     "avx512+sha-ni+overlap": "C extension, SHA-256 in 16 AVX-512 lanes, overlapped with SHA-NI",
     "avx512+sha-ni": "C extension, SHA-256 in 16 AVX-512 lanes, chained with SHA-NI",

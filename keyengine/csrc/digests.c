@@ -35,7 +35,9 @@ static inline PyObject *list_of(digests all, item_fn *make, const void *context)
 }
 
 /* Arithmetic and not a table, so that the compiler does sixteen at a time. */
-static inline uint8_t hex_digit(uint8_t half) { return half + '0' + (half > 9 ? 'a' - '9' - 1 : 0); }
+static inline uint8_t hex_digit(uint8_t half) {
+    return half + '0' + (half > 9 ? 'a' - '9' - 1 : 0);
+}
 
 static inline void to_hex(const uint8_t *restrict digest, Py_ssize_t size, uint8_t *restrict out) {
     for (Py_ssize_t i = 0; i < size; i++) {

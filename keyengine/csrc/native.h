@@ -10,7 +10,7 @@
 /* Below this many bytes the work takes less time than winning the GIL back can. */
 enum { KE_RELEASE_GIL_BYTES = 256 * 1024 };
 
-/* For the arguments of a METH_FASTCALL function. Each sets an exception where it gives 0 or NULL. */
+/* For a METH_FASTCALL function's arguments. Each sets an exception where it gives 0 or NULL. */
 int ke_has_arguments(Py_ssize_t given, Py_ssize_t wanted);
 int ke_read_sizes(PyObject *const *numbers, int count, Py_ssize_t *out);
 const ke_kernel *ke_read_kernel(PyObject *index);

@@ -71,7 +71,8 @@ static PyObject *row_key(PyTypeObject *kind, PyObject *producer, PyObject *row,
     PyObject **parts = ((PyTupleObject *)key)->ob_item;
     parts[0] = Py_NewRef(producer);
     if (!(parts[1] = PyBytes_FromStringAndSize(value, sizeof value)) ||
-        !(parts[2] = PyLong_FromSsize_t(position)) || !(parts[3] = PyLong_FromSsize_t(position + 1)))
+        !(parts[2] = PyLong_FromSsize_t(position)) ||
+        !(parts[3] = PyLong_FromSsize_t(position + 1)))
         Py_CLEAR(key);
     return key;
 }

@@ -1,5 +1,5 @@
 /* LMCache's default chunk hash, hash((parent, tokens, ())), without building the tuples.
- * schema/cpython_hash.py states the same function in Python. */
+ * legacy/cpython_hash.py states the same function in Python. */
 #include "native.h"
 
 static const uint64_t PRIME_1 = 11400714785074694791ULL, PRIME_2 = 14029467366897019727ULL,

@@ -127,6 +127,19 @@ def test_every_path_gives_the_committed_keys(name, monkeypatch):
     assert printed.stdout == f"{name.replace('no extension', 'python')} True\n", printed.stderr
 
 
+def test_a_build_from_older_source_gives_way_to_python(native):
+    assert {name for name in dir(native) if not name.startswith("_")} == kernel._FUNCTIONS
+    older = (
+        "import sys, types\n"
+        "sys.modules['keyengine._native'] = older = types.ModuleType('keyengine._native')\n"
+        "older.__file__, older.kernels = '_native.so', lambda: ('sha-ni',)\n"
+    )
+    command = [sys.executable, "-P", "-c", older + CHECK_VECTORS, VECTORS, "older"]
+    printed = subprocess.run(command, capture_output=True, text=True)
+    assert printed.stdout == "python True\n", printed.stderr
+    assert "Reinstall keyengine" in printed.stderr
+
+
 def test_version_names_the_active_path():
     assert f"({kernel.ACTIVE}: " in run_cli("--version").stdout
     assert "pure Python" in run_cli("--version", env={"KEYENGINE_KERNEL": "python"}).stdout
