@@ -1,5 +1,6 @@
 """The entry point: one config, and the keys that it gives to requests."""
 
+import logging
 import warnings
 from collections.abc import Iterable, Sequence
 from itertools import product, starmap
@@ -38,6 +39,11 @@ class KeyEngine:
                 "phase 'native'; remove it from 'producers', and let mm_hash key the media",
                 DeprecationWarning,
                 stacklevel=2,
+            )
+        if checked.portable and "portable" not in checked.namespace:
+            logging.getLogger("keyengine").warning(
+                "portable is set, but no adapter has resolved this config, so its keys are no "
+                "engine's; use the config that an engine writes, or adapters.sdk.to_config"
             )
 
     @classmethod

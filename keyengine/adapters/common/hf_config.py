@@ -4,7 +4,7 @@ A config is a tree of sections. A multimodal one may keep any setting in any of 
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from keyengine.adapters.common.spelling import AS_TABLES, those_set
@@ -54,11 +54,17 @@ def placeholder_ids(hf_config: Any) -> list[int]:
     return sorted({token for token in found if type(token) is int and token >= 0})
 
 
+def takes_media(hf_config: Any) -> bool:
+    fields = as_mapping(hf_config)
+    has_tower = any(map(_is_tower, _sections(fields)))
+    return bool(has_tower or fields.get("is_encoder_decoder") or placeholder_ids(fields))
+
+
 def check_guard(hf_config: Any, stated: Mapping[str, Any]) -> None:
     """Refuse a model whose media the guard would not see, unless the operator states their ids."""
     fields = as_mapping(hf_config)
-    takes_media = fields.get("is_encoder_decoder") or any(map(_is_tower, _sections(fields)))
-    if takes_media and not placeholder_ids(fields) and stated.get("placeholder_token_ids") is None:
+    is_guarded = placeholder_ids(fields) or stated.get("placeholder_token_ids") is not None
+    if takes_media(fields) and not is_guarded:
         raise ConfigError(
             f"this {quote(fields.get('model_type'))} model takes more than text, and its config "
             "names no placeholder, so a request that leaves its media out would go unnoticed; set "
@@ -68,7 +74,23 @@ def check_guard(hf_config: Any, stated: Mapping[str, Any]) -> None:
 
 def language_sections(hf_config: Any) -> list[_Section]:
     """The top of the config, and then each section on the way down to the language model."""
-    return list(_way_to_language_model(as_mapping(hf_config)))
+    sections = [as_mapping(hf_config)]
+    for name in language_path(sections[0]):
+        sections.append(_table(sections[-1], name))
+    return sections
+
+
+def language_path(hf_config: Any) -> tuple[str, ...]:
+    """The name of each section on the way down to the language model."""
+    section = as_mapping(hf_config)
+    names: tuple[str, ...] = _LANGUAGE_SECTIONS
+    # Other models use this name for a head, or for a table of sizes.
+    if section.get("is_encoder_decoder") and "model_type" in _table(section, "decoder_config"):
+        names = (*names, "decoder_config")
+    for name in names:
+        if inner := _table(section, name):
+            return (name, *language_path(inner))
+    return ()
 
 
 def dtype_of(hf_config: Any) -> str:
@@ -141,16 +163,6 @@ def _types_in(rope: _Section) -> set[str]:
     """A model with several kinds of layer has a table for each."""
     tables = [rope, *(value for value in rope.values() if isinstance(value, Mapping))]
     return {str(table.get("rope_type") or table.get("type") or "default") for table in tables}
-
-
-def _way_to_language_model(section: _Section) -> Iterator[_Section]:
-    yield section
-    names: tuple[str, ...] = _LANGUAGE_SECTIONS
-    # Other models use this name for a head, or for a table of sizes.
-    if section.get("is_encoder_decoder") and "model_type" in _table(section, "decoder_config"):
-        names = (*names, "decoder_config")
-    if inner := next(filter(None, (_table(section, name) for name in names)), None):
-        yield from _way_to_language_model(inner)
 
 
 def _sections(section: _Section, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], _Section]:

@@ -13,6 +13,7 @@ from keyengine.errors import ConfigError, quote
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _MOVING = re.compile(r"main|master|trunk|head|latest|(refs|heads|origin)/.*", re.IGNORECASE)
+_SNAPSHOT = re.compile(r"(?:.*/)?models--([^/]+)/snapshots/([0-9a-f]{40})/?")
 _MODEL_FILES = (".bin", ".gguf", ".json", ".pt", ".pth", ".py", ".safetensors", ".tensors")
 _SAMPLES = 16
 _SAMPLE_BYTES = 4096
@@ -67,6 +68,21 @@ def first_commit(*candidates: str | None) -> str | None:
 def hub_checkpoint(model: str, revision: str | None) -> Checkpoint:
     """For an engine that tells only the revision that it was asked for."""
     return Checkpoint(model, infer=lambda: resolve_commit(model, revision))
+
+
+def hub_snapshot(folder: str) -> Checkpoint | None:
+    """The repository and commit whose folder in the hub's cache this is."""
+    found = _SNAPSHOT.fullmatch(folder)
+    return None if found is None else Checkpoint(found[1].replace("--", "/"), found[2])
+
+
+def under_hub_name(checkpoint: Checkpoint, stated_revision: object) -> Checkpoint:
+    """A folder of the hub's cache stands for its repository, unless the operator labels it."""
+    snapshot = hub_snapshot(checkpoint.model)
+    if snapshot and (stated_revision in (None, snapshot.commit) or is_moving(stated_revision)):
+        # Not certain, since the operator may have named this folder as any other.
+        return Checkpoint(snapshot.model, infer=lambda: snapshot.commit)
+    return checkpoint
 
 
 def resolve_commit(model: str, revision: str | None) -> str | None:

@@ -1,6 +1,7 @@
 """From a model's Hugging Face config to a keyengine config."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 from keyengine._util.dtypes import canonical_dtype
@@ -8,12 +9,16 @@ from keyengine.adapters.common import hf_config as hf
 from keyengine.adapters.common.carrier import CARRIER_SETTINGS
 from keyengine.adapters.common.causality import check_causal
 from keyengine.adapters.common.census import Census, Group, Kind, Role
+from keyengine.adapters.common.config_file import Edits, origin_of
 from keyengine.adapters.common.namespace import NamespaceBuilder
+from keyengine.adapters.common.portable import describe
+from keyengine.adapters.common.revision import under_hub_name
 from keyengine.adapters.common.spelling import AS_TEXT
-from keyengine.adapters.sdk.checkpoint import Edits, checkpoint_of, edits
+from keyengine.adapters.sdk.checkpoint import checkpoint_of, edits
 from keyengine.config import Config, ConfigSource, read_settings
 
 _DTYPE_FIELDS = ("dtype", "torch_dtype")
+_UNQUANTIZED = ("bfloat16", "float16", "float32", "float64")
 
 _logger = logging.getLogger("keyengine")
 
@@ -25,20 +30,43 @@ def to_config(hf_config: Any, settings: "ConfigSource | None" = None) -> Config:
     hf.check_guard(hf_config, stated)
     builder = NamespaceBuilder(stated)
     if name := hf.as_mapping(hf_config).get("_name_or_path"):
-        builder.name_weights(checkpoint_of(hf_config, name))
+        checkpoint = checkpoint_of(hf_config, name)
+        if builder.is_portable:
+            checkpoint = under_hub_name(checkpoint, stated.get("revision"))
+        builder.name_weights(checkpoint)
     builder.require(**CARRIER_SETTINGS)
     builder.suggest(
         kv_dtype=hf.dtype_of(hf_config), placeholder_token_ids=hf.placeholder_ids(hf_config)
     )
+    if builder.is_portable:
+        _make_portable(builder, hf_config)
+    else:
+        _add_model(builder, hf_config)
+    config = builder.build()
+    _warn_of_rope_by_length(hf_config, config)
+    return config
+
+
+def _make_portable(builder: NamespaceBuilder, hf_config: Any) -> None:
+    named = builder.build()
+    # A mapping that names no origin is itself the content of a config.json.
+    is_file = isinstance(hf_config, Mapping) and not hf_config.get("_name_or_path")
+    source = None if is_file else origin_of(hf_config, named.model, named.revision)
+    if named.kv_dtype not in _UNQUANTIZED:
+        builder.add_to_namespace(quantized_kv=[named.kv_dtype, hf.dtype_of(hf_config)])
+    # A program that passes on another engine's media ids says whose they are.
+    owner = named.producer.get("mm_hash", {}).get("engine")
+    builder.make_portable("sdk", describe(hf_config, source), media_owner=owner)
+
+
+def _add_model(builder: NamespaceBuilder, hf_config: Any) -> None:
     builder.add_to_namespace(**hf.namespace_of(hf_config))
     untouched = builder.build()
-    _warn_of_rope_by_length(hf_config, untouched)
     changed = edits(hf_config, untouched.model, untouched.revision)
     for path, value in _not_yet_keyed(changed, untouched).items():
         _add_edit(builder, path, value)
     if any(path[-1] in _DTYPE_FIELDS for path in changed):
         builder.add_to_namespace(dtype=_unless_the_kvs(hf.dtype_of(hf_config), untouched))
-    return builder.build()
 
 
 def _warn_of_rope_by_length(hf_config: Any, config: Config) -> None:

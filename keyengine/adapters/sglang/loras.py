@@ -8,12 +8,18 @@ import json
 from pathlib import Path
 from typing import Any
 
+from keyengine.adapters.common.portable_lora import LoRADialect
 from keyengine.adapters.common.revision import content_digest
 from keyengine.errors import ConfigError, RequestError
 from keyengine.request.content import adapter_digest, lora_files
 
 _PREFERRED_SUFFIXES = (".safetensors", ".bin", ".pt")
 _EXPERT_MODULES = {"gate_up_proj", "down_proj"}
+_DIALECT = LoRADialect("sglang")
+
+
+def portable_digest(load_config: Any, folder: str) -> str:
+    return folder_digest(load_config, folder) + _DIALECT.mark(folder)
 
 
 def folder_digest(load_config: Any, folder: str) -> str:

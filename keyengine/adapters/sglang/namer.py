@@ -9,6 +9,7 @@ from keyengine.adapters.common.lora_watch import LoRAWatch, SlotState
 from keyengine.adapters.common.weights_watch import WeightsState, WeightsWatch, with_weight_version
 from keyengine.adapters.sglang.fields import UNKEYED, check_fields
 from keyengine.adapters.sglang.loras import AppliedWeights
+from keyengine.adapters.sglang.portable import NO_VERSION
 from keyengine.adapters.sglang.reqs import to_request
 from keyengine.adapters.sglang.storage import PageNames
 from keyengine.engine import KeyEngine
@@ -48,8 +49,9 @@ class Namer:
         self._loras = loras
         self._applied = applied
         # An update that states no weight_version leaves the old one in place.
+        version = _weight_version()
         self._weights = WeightsWatch(
-            _weight_version(), partial(with_weight_version, engine), retires_versions=True
+            version, partial(_engine_for, engine, version), retires_versions=True
         )
         self._epoch = 0
 
@@ -141,6 +143,12 @@ def _is_confusable(req: Any, loras: LoRAWatch) -> bool:
         or extra_key.startswith(_APART)
         or (req.lora_id is None and ends_in_lora_id)
     )
+
+
+def _engine_for(engine: KeyEngine, at_start: str | None, version: str | None) -> KeyEngine:
+    """Only the weights that the server started with can be those that other engines load."""
+    is_unversioned = engine.config.portable and version == at_start == NO_VERSION
+    return engine if is_unversioned else with_weight_version(engine, version)
 
 
 def _weight_version() -> str | None:

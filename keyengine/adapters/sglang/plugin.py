@@ -10,10 +10,12 @@ from importlib import metadata
 from typing import Any
 
 from keyengine.adapters.common.lora_watch import LoRAWatch
+from keyengine.adapters.common.namespace import is_portable
 from keyengine.adapters.sglang.attention import check_layers_are_causal
-from keyengine.adapters.sglang.loras import AppliedWeights, folder_digest
+from keyengine.adapters.sglang.loras import AppliedWeights, folder_digest, portable_digest
 from keyengine.adapters.sglang.namer import Namer
 from keyengine.adapters.sglang.settings import to_config
+from keyengine.config import read_settings
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError
 
@@ -65,8 +67,7 @@ def _create_cache(context: Any) -> Any:
     from keyengine.adapters.sglang.radix_cache import KeyedRadixCache
 
     params = context.params
-    settings = os.environ.get(CONFIG_VARIABLE) or None
-    engine = KeyEngine(to_config(context.model_config, params, settings))
+    engine = KeyEngine(to_config(context.model_config, params, _settings()))
     device_pages = params.token_to_kv_pool_allocator.size // params.page_size
     namer = Namer(engine, _loras, _applied, capacity=2 * device_pages + _WAITING_PAGES)
     cache = create_unified_radix_cache(context, cache_class=KeyedRadixCache)
@@ -74,6 +75,10 @@ def _create_cache(context: Any) -> Any:
     _namers.add(namer)
     _logger.info("HiCache pages are stored under the namespace %s", engine.namespace_id)
     return cache
+
+
+def _settings() -> dict[str, Any]:
+    return read_settings(os.environ.get(CONFIG_VARIABLE) or {})
 
 
 def _check_server(context: Any) -> None:
@@ -115,7 +120,9 @@ def _load_lora(load: Callable[..., Any], manager: Any, lora_ref: Any) -> Any:
 
     if get_memory().radix_cache_backend != BACKEND:
         return load(manager, lora_ref)
-    digest = partial(folder_digest, manager.load_config)
+    # The file may have been edited since the cache read it.
+    portable = [namer.engine.config.portable for namer in _namers] or [is_portable(_settings())]
+    digest = partial(portable_digest if any(portable) else folder_digest, manager.load_config)
     with _loras.loading(lora_ref.lora_id, lora_ref.lora_path, digest):
         result = load(manager, lora_ref)
     _applied.note(manager, lora_ref.lora_id)

@@ -2,17 +2,19 @@
 
 import logging
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from keyengine.adapters.common import hf_config as hf
 from keyengine.adapters.common.census import Census, Kind
-from keyengine.adapters.common.namespace import NamespaceBuilder
+from keyengine.adapters.common.namespace import NamespaceBuilder, is_portable
 from keyengine.adapters.common.revision import (
     Checkpoint,
     content_digest,
     draft_weights,
     hub_checkpoint,
+    under_hub_name,
 )
 from keyengine.adapters.sglang.arguments import departing_arguments, resolved, unless_plain
 from keyengine.adapters.sglang.attention import (
@@ -22,7 +24,8 @@ from keyengine.adapters.sglang.attention import (
     text_config,
 )
 from keyengine.adapters.sglang.environment import departing_variables
-from keyengine.config import Config, ConfigSource
+from keyengine.adapters.sglang.portable import make_portable
+from keyengine.config import Config, ConfigSource, read_settings
 from keyengine.errors import ConfigError
 
 _KERNELS_THAT_QUANTIZE = (
@@ -50,8 +53,9 @@ def to_config(
     model = runtime_context.get_model()
     pool = cache_params.token_to_kv_pool_allocator.get_kvcache()
     kv_dtype = pool.dtype
-    builder = NamespaceBuilder(settings)
-    builder.name_weights(_checkpoint(model_config))
+    stated = {} if settings is None else read_settings(settings)
+    builder = NamespaceBuilder(stated)
+    builder.name_weights(_checkpoint(model_config, stated))
     # A key names one of SGLang's pages. The rank is added to its stored name.
     builder.require(phase="native", target="native", separator=None, partial_chunks=False)
     builder.require(
@@ -87,6 +91,8 @@ def to_config(
         rows_with_scales=getattr(pool, "dsa_kv_cache_store_fp8", False),
     )
     _review(builder, model_config)
+    if builder.is_portable:
+        make_portable(builder, model_config, runtime_context.get_serving().weight_version)
     config = builder.build()
     if config.model != model_config.model_path and getattr(model_config, "is_multimodal", False):
         _logger.warning(
@@ -107,7 +113,7 @@ def _check_routes() -> None:
         )
 
 
-def _checkpoint(model_config: Any) -> Checkpoint:
+def _checkpoint(model_config: Any, stated: Mapping[str, Any]) -> Checkpoint:
     is_from_another_process = (
         resolved("load_format") == "remote_instance"
         or resolved("weight_cache_mode") == "client"
@@ -115,7 +121,8 @@ def _checkpoint(model_config: Any) -> Checkpoint:
     )
     if is_from_another_process:  # so the hub cache of this one says nothing about them
         return Checkpoint(model_config.model_path)
-    return hub_checkpoint(model_config.model_path, model_config.revision)
+    checkpoint = hub_checkpoint(model_config.model_path, model_config.revision)
+    return under_hub_name(checkpoint, stated.get("revision")) if is_portable(stated) else checkpoint
 
 
 def _quantized_kv(model: Any, model_config: Any) -> list[object] | None:

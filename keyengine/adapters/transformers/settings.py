@@ -1,21 +1,29 @@
 """From a model in memory to a keyengine config."""
 
+import functools
 import hashlib
 import inspect
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from keyengine.adapters.common import hf_config as hf
 from keyengine.adapters.common.census import Census, Kind, Role
 from keyengine.adapters.common.namespace import NamespaceBuilder
-from keyengine.adapters.common.revision import Checkpoint
+from keyengine.adapters.common.portable import describe
+from keyengine.adapters.common.revision import Checkpoint, hub_snapshot, under_hub_name
 from keyengine.adapters.transformers import chunks, structure, weights
 from keyengine.adapters.transformers.foreign_code import REMOTE_CODE, implementations, package_of
+from keyengine.adapters.transformers.origin import Match, Origin, find_origin
 from keyengine.adapters.transformers.support import reduced_precision
 from keyengine.config import Config
 from keyengine.errors import ConfigError
+
+CHUNK_LAYOUT: Mapping[str, Any] = MappingProxyType(
+    {"engine": "transformers", "format": chunks.FORMAT}
+)
 
 # These differ from each other only in rounding.
 _EXACT_ATTENTION = (
@@ -56,31 +64,47 @@ def waived_in(stated: Mapping[str, Any]) -> tuple[str, ...]:
 
 def to_config(model: Any, stated: Mapping[str, Any], *, has_changed: bool) -> Config:
     """`has_changed` says that the weights are no longer those for which `stated` was given."""
-
-    def digest() -> str:
-        return weights.digest(dict(weights.base_weights(model)))
-
     config = model.config
     builder = NamespaceBuilder(stated)
-    name = config.name_or_path or config.model_type
-    builder.name_weights(Checkpoint(name, infer=lambda: f"weights:{digest()}"))
-    # A stated revision saves the digest, but speaks only for the weights as they first were.
-    if has_changed and stated.get("revision"):
-        builder.add_to_namespace(weights=digest())
+    origin = find_origin(model, stated) if builder.is_portable else Origin()
+    _name_weights(builder, model, origin, stated, has_changed=has_changed)
     # One process writes all layers of chained chunks, under their own names.
     builder.require(phase="native", target="native", separator=None, lookahead=0)
     builder.require(layers=None, world_size=1, kv_groups=1, kv_dtype=str(model.dtype))
     builder.suggest(placeholder_token_ids=hf.placeholder_ids(config))
-    builder.add_to_namespace(
-        **hf.namespace_of(config), transformers=structure.config_fields(config)
-    )
     builder.add_to_namespace(**_arithmetic_entries(model), remote_code=_remote_code(model))
-    builder.add_to_layout(engine="transformers", format=chunks.FORMAT)
+    builder.add_to_layout(**CHUNK_LAYOUT)
     census = Census.of("transformers")
     ignored = _ignored_attributes(waived_in(stated))
     builder.review(census, Kind.SETTING, structure.departures(model, ignored))
     builder.review(census, Kind.ENVIRONMENT, _variables(census))
+    if builder.is_portable:
+        builder.make_portable("transformers", describe(config, origin.folder))
+    else:
+        fields = structure.config_fields(config)
+        builder.add_to_namespace(**hf.namespace_of(config), transformers=fields)
     return builder.build()
+
+
+def _name_weights(
+    builder: NamespaceBuilder,
+    model: Any,
+    origin: Origin,
+    stated: Mapping[str, Any],
+    *,
+    has_changed: bool,
+) -> None:
+    digest = functools.cache(lambda: weights.digest(dict(weights.base_weights(model))))
+    name = model.config.name_or_path or model.config.model_type
+    if origin.match is Match.SAME and (snapshot := hub_snapshot(str(origin.folder))):
+        checkpoint = Checkpoint(name, infer=lambda: snapshot.commit)
+        builder.name_weights(under_hub_name(checkpoint, stated.get("revision")))
+        return
+    builder.name_weights(Checkpoint(name, infer=lambda: f"weights:{digest()}"))
+    # A stated revision saves the digest, but speaks only for the weights as they first were.
+    is_edited = has_changed if origin.match is Match.UNKNOWN else origin.match is Match.EDITED
+    if is_edited and stated.get("revision"):
+        builder.add_to_namespace(weights=digest())
 
 
 def _ignored_attributes(waived: Collection[str]) -> list[str]:

@@ -48,7 +48,7 @@ def stamp(model: Any, ignored: Collection[str]) -> Structure:
 
 def departures(model: Any, ignored: Collection[str]) -> dict[str, str]:
     """For each attribute that departs in any module, a digest of where and how."""
-    built = _built_anew(model)
+    built = built_anew(model)
     expected = {} if built is None else _Describer(ignored, weights.digest).structure(built)
     actual = _Describer(ignored, weights.digest).structure(model)
     is_quantized = getattr(model, "hf_quantizer", None) is not None
@@ -76,7 +76,7 @@ def _is_made_for_its_config(model: Any) -> bool:
     return type(model.config) is model.config_class or type(model).__name__ == usual_class
 
 
-def _built_anew(model: Any) -> Any:
+def built_anew(model: Any) -> Any:
     """None if the class needs more than a config. All of the model then counts as a departure."""
     import torch
     from transformers.initialization import meta_device_safe_creation_ops

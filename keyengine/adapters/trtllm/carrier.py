@@ -7,6 +7,7 @@ from typing import Any
 from keyengine.adapters.common.bypass import Bypasses
 from keyengine.adapters.common.carrier import carrier_address, check_carries
 from keyengine.adapters.common.lora_watch import LoRAWatch
+from keyengine.adapters.common.portable_lora import LoRADialect
 from keyengine.adapters.trtllm.requests import known_folder, read_request
 from keyengine.engine import KeyEngine
 from keyengine.errors import KeyEngineError
@@ -21,6 +22,7 @@ class CarrierRequests:
         self._engine = engine
         self._stated_loras = dict(adapters or {})
         self._loras = LoRAWatch()
+        self._dialect = LoRADialect("tensorrt-llm")
         self._bypasses = Bypasses()
 
     @property
@@ -46,7 +48,10 @@ class CarrierRequests:
             return self._stated_loras[task]
         path = known_folder(task, folder)
         name = f"lora_task_id {task}"
-        return LoRA(digest=self._loras.follow_files(task, path, lambda: Path(path), name))
+        digest = self._loras.follow_files(task, path, lambda: Path(path), name)
+        if self._engine.config.portable:
+            digest += self._dialect.mark_of(digest, lambda: path)
+        return LoRA(digest=digest)
 
 
 class _Carrier:

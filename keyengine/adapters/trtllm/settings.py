@@ -14,12 +14,15 @@ from keyengine._util.dtypes import canonical_dtype
 from keyengine.adapters.common import hf_config as hf
 from keyengine.adapters.common.carrier import CARRIER_SETTINGS
 from keyengine.adapters.common.census import Census, Kind
-from keyengine.adapters.common.namespace import NamespaceBuilder
+from keyengine.adapters.common.config_file import origin_of
+from keyengine.adapters.common.namespace import NamespaceBuilder, is_portable
+from keyengine.adapters.common.portable import describe
 from keyengine.adapters.common.revision import (
     Checkpoint,
     content_digest,
     first_commit,
     hub_checkpoint,
+    under_hub_name,
 )
 from keyengine.adapters.trtllm.arguments import departing_arguments, departing_variables
 from keyengine.adapters.trtllm.draft import draft_entry, lookahead
@@ -70,7 +73,17 @@ def to_config(llm_args: Any, hf_config: Any, settings: "ConfigSource | None" = N
     census = Census.of("trtllm")
     builder.review(census, Kind.SETTING, departing)
     builder.review(census, Kind.ENVIRONMENT, departing_variables(llm_args))
+    if builder.is_portable:
+        _make_portable(builder, llm_args, hf_config)
     return builder.build()
+
+
+def _make_portable(builder: NamespaceBuilder, llm_args: Any, hf_config: Any) -> None:
+    """What the engine makes of overrides and of quantization is unchecked, so those stay."""
+    source = origin_of(hf_config, str(llm_args.model), getattr(llm_args, "revision", None))
+    shared = describe(hf_config, source)
+    covered = () if shared.has_own_rope else ("rope", "other_rope")
+    builder.make_portable("tensorrt-llm", shared, covered)
 
 
 def _checkpoint(llm_args: Any, stated: Mapping[str, Any]) -> Checkpoint:
@@ -80,7 +93,7 @@ def _checkpoint(llm_args: Any, stated: Mapping[str, Any]) -> Checkpoint:
     is_same_repository = stated.get("model") in (None, model) and not os.path.exists(model)
     if is_same_repository and first_commit(str(stated.get("revision"))):
         return checkpoint._replace(commit=checkpoint.infer())
-    return checkpoint
+    return under_hub_name(checkpoint, stated.get("revision")) if is_portable(stated) else checkpoint
 
 
 def _add_kv_format(builder: NamespaceBuilder, llm_args: Any, hf_config: Any) -> None:

@@ -13,13 +13,14 @@ from keyengine.adapters.common.revision import (
     draft_weights,
     fingerprint,
     first_commit,
+    hub_snapshot,
     is_moving,
     resolve_commit,
+    under_hub_name,
 )
 from keyengine.adapters.common.spelling import AS_TEXT, those_set
 from keyengine.errors import ConfigError, quote
 
-_SNAPSHOT = re.compile(r"(?:.*/)?models--([^/]+)/snapshots/([0-9a-f]{40})/?")
 # These read the files that the checkpoint's own format and quantization call for.
 _USUAL_LOADERS = {
     *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
@@ -42,13 +43,8 @@ def target_checkpoint(vllm_config: Any, stated: Mapping[str, Any]) -> Checkpoint
     load = vllm_config.load_config
     if _loads_from_elsewhere(load):
         return Checkpoint(_source(model), infer=lambda: _fingerprint_elsewhere(load))
-    checkpoint = _checkpoint(model)
-    if snapshot := _hub_snapshot(checkpoint.model):
-        # Not certain, since the operator may have named this folder as any other.
-        revision = stated.get("revision")
-        if revision in (None, snapshot.commit) or is_moving(revision):
-            return Checkpoint(snapshot.model, infer=lambda: snapshot.commit)
-    return checkpoint
+    # Offline, vLLM replaces a repository's name by its folder in the hub's cache.
+    return under_hub_name(_checkpoint(model), stated.get("revision"))
 
 
 def weight_files(load: Any) -> str | None:
@@ -116,7 +112,7 @@ def _draft_name(
     if own.commit is None and own.model in (target_model.model, _source(target_model)):
         model = stated.get("model", target.model)
         return {"model": model, "revision": target.revision(stated.get("revision"))}
-    own = _hub_snapshot(own.model) or own
+    own = hub_snapshot(own.model) or own
     if own.commit or (os.path.exists(own.model) and not is_target_named):
         return {"model": own.model, "revision": own.revision()}
     # Copies of a named checkpoint are meant to share, so the draft's path and age must not count.
@@ -140,12 +136,6 @@ def _checkpoint(model: Any) -> Checkpoint:
         model.revision,
     )
     return Checkpoint(source, commit)
-
-
-def _hub_snapshot(folder: str) -> Checkpoint | None:
-    """Offline, vLLM replaces a repository's name by its folder in the hub's cache."""
-    found = _SNAPSHOT.fullmatch(folder)
-    return None if found is None else Checkpoint(found[1].replace("--", "/"), found[2])
 
 
 def _loader(load: Any) -> str:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from keyengine.adapters.common.lora_files import LoRAFiles
 from keyengine.adapters.common.lora_watch import LoRAWatch
+from keyengine.adapters.common.portable_lora import LoRADialect
 from keyengine.adapters.common.revision import cached_file
 from keyengine.adapters.vllm.interface import LoRARequest
 from keyengine.adapters.vllm.lora_embeddings import always_changes_embeddings
@@ -39,7 +40,8 @@ _NO_LOAD = _Load(0, None)
 class LoadedLoRAs:
     """What each of the workers' slots holds. A connector sees no load; `KeyedScheduler` may."""
 
-    def __init__(self, *, trust_new: bool) -> None:
+    def __init__(self, *, trust_new: bool, portable: bool = False) -> None:
+        self._dialect = LoRADialect("vllm", ["use_rslora"]) if portable else None
         self._watch = LoRAWatch(trust_new=trust_new)
         self._local_watch: LoRAWatch | None = None
         self._engine_mark = secrets.token_hex(16)
@@ -143,7 +145,8 @@ class LoadedLoRAs:
             digest = watch.digest(filling)
             if digest is None or not (was_loaded and is_gone) or reloads(lora_request):
                 raise
-        return _as_read(digest, lora_request)
+        mark = self._dialect.mark_of(digest, lambda: _folder(lora_request)) if self._dialect else ""
+        return f"{_as_read(digest, lora_request)}{mark}"
 
     def _filling(self, lora_request: LoRARequest) -> Hashable:
         """A slot is watched afresh after a load that was seen."""

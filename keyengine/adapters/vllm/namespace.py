@@ -10,6 +10,7 @@ from keyengine.adapters.common.revision import content_digest
 from keyengine.adapters.common.spelling import AS_TEXT, those_set
 from keyengine.adapters.vllm import checkpoints
 from keyengine.adapters.vllm.model_inputs import model_input_entries
+from keyengine.adapters.vllm.portable import make_portable
 from keyengine.adapters.vllm.reuse import refuse_unless_reusable
 from keyengine.adapters.vllm.rope import rope_entries
 from keyengine.adapters.vllm.settings import Departures
@@ -31,12 +32,14 @@ def to_config(
     settings: "ConfigSource | None" = None,
     *,
     kv_cache_config: Any = None,
+    stored_layout: Mapping[str, Any] | None = None,
     **fixed: Any,
 ) -> Config:
     """The config of an engine. `settings` adds to it, and may not contradict it.
 
     `kv_cache_config` is what vLLM gives a connector, and shows what the workers resolved. `fixed`
-    holds what the cache behind the connector decides, such as `chunk_size`.
+    holds what the cache behind the connector decides, such as `chunk_size`. A connector that
+    rewrites the bytes gives their `stored_layout`, which takes the place of the engine's.
     """
     refuse_unless_reusable(vllm_config, kv_cache_config)
     _refuse_counter_ids(vllm_config)
@@ -67,6 +70,10 @@ def to_config(
         builder.add_to_layout(draft_ranks=_draft_ranks(vllm_config))
     builder.review(Census.of("vllm"), Kind.SETTING, departures.settings)
     builder.review(Census.of("vllm"), Kind.ENVIRONMENT, departures.variables)
+    if builder.is_portable:
+        make_portable(builder, vllm_config, target)
+    if stored_layout is not None:
+        builder.require(layout=dict(stored_layout))
     return _build(builder, fixed)
 
 

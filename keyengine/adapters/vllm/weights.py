@@ -38,7 +38,9 @@ class LoadedWeights:
         self._trusts_loads = False
         self._version_file = options.weight_version_file
         self._keys_hold_versions = PhasePolicy.of(engine).uses_schema_2
-        self.loras = LoadedLoRAs(trust_new=options.trust_new_adapters)
+        self.loras = LoadedLoRAs(
+            trust_new=options.trust_new_adapters, portable=engine.config.portable
+        )
         self._answers: dict[Hashable, Weights | KeyEngineError] | None = None
         self._watch: WeightsWatch[str | None] = WeightsWatch(
             None, lambda version: with_weight_version(engine, version)
