@@ -1,20 +1,21 @@
 """A whole vLLM connector over a keyengine store. docs/writing-a-connector.md walks through it.
 
 It copies whole blocks, so it works with any KV layout whose first axis is the block. It serves one
-rank and one KV group, and copies in line: it is a guide, not a fast cache.
+rank and one KV group, and copies in line: it is a guide, not a fast cache. With `portable = true`
+on a CPU it stores them as transformers does, so that the two serve each other.
 """
 
 from dataclasses import dataclass, field
 
-import safetensors.torch
+from block_payloads import RawBlocks, TransformersChunks
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
     KVConnectorRole,
 )
 
-from keyengine import ConfigError
-from keyengine.adapters.vllm import VLLMAdapter
+from keyengine import ConfigError, StoreError
+from keyengine.adapters.vllm import VLLMAdapter, to_config
 from keyengine.stores import open_store
 
 
@@ -32,8 +33,13 @@ class DirectoryConnector(KVConnectorBase_V1):
         super().__init__(vllm_config, role, kv_cache_config)
         if vllm_config.parallel_config.world_size > 1 or len(kv_cache_config.kv_cache_groups) > 1:
             raise ConfigError("DirectoryConnector serves one rank and one KV group")
-        url = vllm_config.kv_transfer_config.kv_connector_extra_config["store"]
-        self._store = open_store(url, create=True)
+        options = vllm_config.kv_transfer_config.kv_connector_extra_config
+        self._store = open_store(options["store"], create=True)
+        own = to_config(
+            vllm_config, options.get("keyengine.config"), kv_cache_config=kv_cache_config
+        )
+        is_shared = own.portable and TransformersChunks.fit(own, vllm_config.model_config)
+        self._payloads = TransformersChunks() if is_shared else RawBlocks()
         self._block_size = vllm_config.cache_config.block_size
         self._failed_blocks = set()
         self._loaded = set()
@@ -41,6 +47,7 @@ class DirectoryConnector(KVConnectorBase_V1):
             self.adapter = VLLMAdapter(
                 vllm_config,
                 kv_cache_config=kv_cache_config,
+                stored_layout=self._payloads.layout,
                 chunk_size=self._block_size,
                 phase="native",
             )
@@ -115,17 +122,26 @@ class DirectoryConnector(KVConnectorBase_V1):
         copies = self._get_connector_metadata()
         self._loaded |= copies.waiting
         for name, block in copies.loads:
-            payload = self._store.get(name)
-            if payload is None:  # evicted since the lookup
+            if not self._load(name, block):
                 self._failed_blocks.add(block)
-                continue
-            for layer, values in safetensors.torch.load(payload).items():
-                self._layers[layer][block].copy_(values)
 
     def wait_for_save(self):
         for name, block in self._get_connector_metadata().stores:
-            values = {layer: kv[block].contiguous().clone() for layer, kv in self._layers.items()}
-            self._store.put(name, safetensors.torch.save(values))
+            self._store.put(name, self._payloads.dump(name, self._parts_of(block)))
+
+    def _load(self, name, block):
+        payload = self._store.get(name)
+        if payload is None:  # evicted since the lookup
+            return False
+        try:
+            self._payloads.load(name, payload, self._parts_of(block))
+        except StoreError:  # damaged, so the next lookup must not find it again
+            self._store.delete(filter(None, self._store.find([name])))
+            return False
+        return True
+
+    def _parts_of(self, block):
+        return {layer: kv[block] for layer, kv in self._layers.items()}
 
     def get_finished(self, finished_req_ids):
         loaded = self._loaded

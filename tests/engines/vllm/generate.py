@@ -64,12 +64,11 @@ def main(job_file):
     if "lora_target_modules" in job["engine"]:
         keep_experts_off_triton()
     engine = LLM(
-        dtype="bfloat16",
         enforce_eager=True,
         max_model_len=1024,
         kv_cache_memory_bytes=128 << 20,
         kv_transfer_config=KVTransferConfig(kv_role="kv_both", **job["transfer"]),
-        **{"block_size": 32, "enable_prefix_caching": False} | job["engine"],
+        **{"dtype": "bfloat16", "block_size": 32, "enable_prefix_caching": False} | job["engine"],
     )
     sampling = SamplingParams(temperature=0, max_tokens=4, logprobs=5)
     job["answers"] = []
@@ -81,7 +80,7 @@ def main(job_file):
             forget(engine)
         if "colour" in ask:
             prompt["multi_modal_data"] = {"image": Image.new("RGB", (64, 64), ask["colour"])}
-        lora = ask.get("lora") and LoRARequest(*ask["lora"])
+        lora = LoRARequest(*ask["lora"]) if ask.get("lora") else None
         [done] = engine.generate(prompt, sampling, lora_request=lora, use_tqdm=False)
         best = done.outputs[0].logprobs[0]
         job["answers"].append(
