@@ -144,6 +144,8 @@ def _is_read_alike(rope: Mapping[str, Any], old_rope: Mapping[str, Any]) -> bool
 def _is_rope_disputed(given: Mapping[str, Any]) -> bool:
     if hf.rope_types(given) & hf.LENGTH_DEPENDENT_ROPES:
         return True
+    if merged_rope(hf.language_sections(given)[-1]) is None:
+        return True
     rope = hf.rope_of(given)
     for table in (rope, *(value for value in rope.values() if isinstance(value, Mapping))):
         options = _SHARED_ROPE_OPTIONS.get(str(table.get("rope_type")), ())

@@ -42,6 +42,7 @@ OWN_OVERRIDES = [
 
 class Suite:
     name: ClassVar[str]
+    own_overrides: ClassVar = OWN_OVERRIDES
     cannot_run: ClassVar = ()  # vectors
     own_vectors: ClassVar = ()  # those that it is not sure to compute as the others do
     own_loras: ClassVar = ()  # options of PEFT that it is not sure to apply
@@ -88,7 +89,7 @@ class Suite:
     @pytest.mark.parametrize("vector", VECTORS)
     def test_a_named_folder_has_the_pinned_namespace(self, copy_of, vector):
         if vector in self.cannot_run:
-            pytest.skip(f"{self.name} refuses this model")
+            pytest.skip(f"{self.name} cannot run this model")
         case = VECTORS[vector]
         engine = self.start(copy_of(case["config_json"]), PORTABLE | NAMED)
         if vector in self.own_vectors:
@@ -128,7 +129,7 @@ class Suite:
     # Must differ
 
     def test_each_change_parts_it_from_all_but_its_like(self, folder):
-        changes = [*({"overrides": each} for each in OWN_OVERRIDES), *self.changes]
+        changes = [*({"overrides": each} for each in self.own_overrides), *self.changes]
         seen = {case["digests"][0]: name for name, case in VECTORS.items()}
         for change in changes:
             engine = self.start(folder, PORTABLE | NAMED, **change)

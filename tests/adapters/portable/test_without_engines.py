@@ -43,6 +43,10 @@ class TestSDK(Suite):
         config = sdk.to_config(VECTORS[vector]["config_json"], PORTABLE | NAMED)
         assert digests(KeyEngine(config).keys(TEXT)) == VECTORS[vector]["digests"]
 
+    def test_two_spellings_of_rope_that_disagree_are_not_shared(self):
+        fields = LLAMA | {"rope_parameters": {"rope_theta": 500000.0}}
+        assert sdk.to_config(fields, PORTABLE | NAMED).namespace["engine"] == "sdk"
+
     def test_it_may_say_whose_media_ids_it_passes_on(self):
         producer = {"mm_hash": {"engine": "vllm", "trust_uuids": True}}
         config = sdk.to_config(LLAMA, PORTABLE | NAMED | {"producer": producer})

@@ -1,13 +1,14 @@
 """The portable namespace on real `VllmConfig`s, requests and schedulers."""
 
 import contextlib
+import importlib.util
 import tomllib
 
 import pytest
 import transformers
 from vllm.config import LoRAConfig
 
-from adapters.portable.suite import NAMED, PORTABLE, Suite
+from adapters.portable.suite import NAMED, OWN_OVERRIDES, PORTABLE, SHARED_OVERRIDES, Suite
 from adapters.portable.vectors import TEXT, VECTORS, digests, pinned_engine
 from engines.vllm.builders import LLM, VLM, build_config, build_request, lora_request
 from engines.vllm.configs import changed
@@ -15,6 +16,10 @@ from keyengine import KeyEngine, LoRA, adapter_digest
 from keyengine.adapters import sdk
 from keyengine.adapters.vllm import VLLMAdapter, to_config
 from release import names
+
+# There the field rope_theta wins over the base in a table, even where only its class sets it.
+HAS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
+CAN_QUANTIZE = importlib.util.find_spec("compressed_tensors") is not None
 
 
 def adapter_for(source, settings, overrides=None, options=None, values=None, **how):
@@ -32,6 +37,9 @@ def other_epsilon(config):
 
 class TestVLLM(Suite):
     name = "vllm"
+    cannot_run = () if CAN_QUANTIZE else ("quantized",)
+    own_vectors = ("another base",) if HAS_TRANSFORMERS_4 else ()
+    own_overrides = OWN_OVERRIDES[1:] if HAS_TRANSFORMERS_4 else OWN_OVERRIDES
     own_loras = ("alpha_pattern",)
     changes = (
         {"overrides": other_epsilon},
@@ -56,6 +64,17 @@ class TestVLLM(Suite):
             built = build_request(request, lora=lora and lora_request("a", lora))
             [keys] = adapter.track(built).start().writes
             return keys
+
+    @pytest.mark.skipif(HAS_TRANSFORMERS_4, reason="its hub cache cannot be moved once imported")
+    def test_so_has_a_hub_model_by_its_name_or_its_folder(self, snapshot):
+        super().test_so_has_a_hub_model_by_its_name_or_its_folder(snapshot)
+
+    @pytest.mark.parametrize(
+        ("vector", "overrides"),
+        [("another base", OWN_OVERRIDES[0])] if HAS_TRANSFORMERS_4 else SHARED_OVERRIDES,
+    )
+    def test_an_override_that_all_engines_read_alike_is_shared(self, folder, vector, overrides):
+        super().test_an_override_that_all_engines_read_alike_is_shared(folder, vector, overrides)
 
     def test_a_weight_version_is_spelled_as_in_the_other_engines(self, folder, tmp_path):
         (tmp_path / "version").write_text("2")
@@ -85,6 +104,7 @@ class TestVLLM(Suite):
         short, also_short, long = (engine.namespace_id for engine in engines)
         assert short == also_short != long and engines[0].config.namespace["engine"] == "vllm"
 
+    @pytest.mark.skipif(not CAN_QUANTIZE, reason="vLLM needs compressed_tensors for that")
     def test_a_quantized_checkpoint_is_its_own_on_a_cpu(self, copy_of):
         folder = copy_of(VECTORS["quantized"]["config_json"])
         engine = self.start(folder, PORTABLE | NAMED, values={"device_config.device_type": "cpu"})
