@@ -10,6 +10,7 @@ from keyengine.logs.fields import read_list, refuse_unknown
 from keyengine.request import Request
 from keyengine.request.identity import LoRA, Media
 from keyengine.request.limits import MAX_MEDIA_ITEMS
+from keyengine.request.tokens import pack
 from keyengine.request.values import snapshot
 
 _PASSED_ON = ("cache_salt", "tags", "request_configs", "extra")
@@ -53,9 +54,10 @@ def read_request(record: dict[str, Any], waived: Collection[str]) -> Request:
     given = [name for name in ("tokens", "prompt_token_ids") if record.get(name) is not None]
     if not given:
         raise LogError("the record has no 'tokens'; give the prompt's token ids")
-    if any(record[name] != record[given[0]] for name in given[1:]):
+    request = Request(record[given[0]], **identity)
+    if any(pack(record[name]) != request.packed_tokens for name in given[1:]):
         raise LogError("the record has both 'tokens' and 'prompt_token_ids'; give one")
-    return Request(record[given[0]], **identity)
+    return request
 
 
 def read_identity(record: dict[str, Any], waived: Collection[str]) -> dict[str, Any]:

@@ -6,11 +6,13 @@ from keyengine.errors import ConfigError, IdentityError, quote
 from keyengine.producers.base import check_flag
 from keyengine.request import Request, values
 from keyengine.request.extra_key import EncodedKey, ExtraKey, encoded_key
+from keyengine.request.limits import check_text
 
 _COUNTER_MARK = "-mm-"
 _UUID_MARK = "uuid:"
 # vLLM may put "uuid:" or a LoRA's prefix before either.
-_COUNTER_ID = re.compile(r"(?:^|:)renderer[0-9]*-mm-[0-9]+-\w+-[0-9]+\Z")
+# All past ASCII counts as a letter, so that no version of Unicode refuses other ids than the next.
+_COUNTER_ID = re.compile(r"(?:^|:)renderer[0-9]*-mm-[0-9]+-(?:\w|[^\0-\x7f])+-[0-9]+\Z", re.ASCII)
 
 
 def is_counter_id(identifier: str) -> bool:
@@ -32,7 +34,7 @@ class MediaHashProducer:
         self._trust_uuids = check_flag("trust_uuids", trust_uuids)
         if engine is not None and not (isinstance(engine, str) and engine):
             raise ConfigError(f"the option engine is {quote(engine)}; give a name, such as 'vllm'")
-        self._engine = engine
+        self._engine = None if engine is None else check_text("the option engine", engine)
 
     def extra_keys(self, request: Request) -> list[ExtraKey]:
         extra_keys = []

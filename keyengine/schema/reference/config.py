@@ -169,6 +169,8 @@ def check_producers(config: Json) -> None:
         for option, value in options.items():
             takes = OPTIONS.get(producer, {}).get(option)
             require(takes and takes(value), "producer-option")
+            if isinstance(value, str):
+                check_label(value)
 
 
 def read_legacy(given: Json) -> Json:

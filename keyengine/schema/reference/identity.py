@@ -11,7 +11,7 @@ COVERED_BY = {
     "embed_rows": "prompt_embeds",
     "tags": "tags",
 }
-COUNTER = re.compile(r"(\A|:)renderer[0-9]*-mm-[0-9]+-\w+-[0-9]+\Z")
+COUNTER = re.compile(r"(\A|:)renderer[0-9]*-mm-[0-9]+-[0-9A-Za-z_\x80-\U0010ffff]+-[0-9]+\Z")
 
 
 def check_identity(config: Json, request: Json) -> None:

@@ -26,6 +26,7 @@ FIELDS = [
 
 
 def parse_line(line: str) -> Json:
+    require(not set("\r\n") & set(line.strip()), "json")
     try:
         record: Json = json.loads(
             line, object_pairs_hook=read_object, parse_float=read_float, parse_constant=read_float
@@ -93,12 +94,12 @@ def read_map(record: Json, field: str) -> Json:
 def read_tokens(record: Json) -> list[int]:
     given = [read_list(record, name) for name in ("tokens", "prompt_token_ids") if name in record]
     require(given, "field-missing")
-    tokens = given[0]
-    require(tokens == given[-1], "two-spellings")
-    require(len(tokens) <= 2**24, "token-count")
-    require(set(map(type, tokens)) <= {int}, "token-id")
-    require(all(0 <= token <= U32_MAX for token in set(tokens)), "token-id")
-    return tokens
+    for tokens in given:
+        require(len(tokens) <= 2**24, "token-count")
+        require(set(map(type, tokens)) <= {int}, "token-id")
+        require(all(0 <= token <= U32_MAX for token in set(tokens)), "token-id")
+    require(given[0] == given[-1], "two-spellings")
+    return given[0]
 
 
 def read_media(record: Json) -> list[Json]:

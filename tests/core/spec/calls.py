@@ -104,8 +104,9 @@ def as_line(record):
 
 
 def from_line(line):
-    [entry] = read_log(io.BytesIO(line.encode(errors="surrogateescape")))
-    return entry.request
+    entries = read_log(io.BytesIO(line.encode(errors="surrogateescape")))
+    [request] = [entry.request for entry in entries]
+    return request
 
 
 def as_array(dtype, shape, data):

@@ -1,7 +1,9 @@
 """What is refused and has no vector, by rule. Each case is a call; some need an empty folder."""
 
 import importlib.metadata
+import mmap
 import sys
+from array import array
 from unittest import mock
 
 import numpy
@@ -10,19 +12,24 @@ from PIL import Image
 from core.spec.calls import from_line
 from keyengine import (
     CacheEngineKey,
+    Config,
     KeyEngine,
     Media,
     PromptEmbeds,
     Request,
+    Scope,
     adapter_digest,
     media_id,
     tenant_handle,
 )
 from keyengine.adapters.common.lora_files import LoRAFiles
 from keyengine.producers import placeholder_substitution as drop_ins
+from keyengine.producers.mm_hash import MediaHashProducer
 from keyengine.targets import lmcache_inprocess, lmcache_mp
 from support import make_engine
 
+ITEM = Media("a", 0, 1)
+COUNTED = Media("renderer0-mm-1-image-0", 0, 1)
 ROWS = numpy.zeros((2, 3))
 
 
@@ -35,6 +42,11 @@ def too_deep():
     for _ in range(5000):
         value = [value]
     return {"a": value}
+
+
+def released_view():
+    with memoryview(b"abcd") as view:
+        return view
 
 
 def config_file(folder, content):
@@ -97,8 +109,23 @@ def tracker(**settings):
     return make_engine(**settings).track(Request([1, 2]))
 
 
+def tracker_with_too_many_items():
+    make_engine().track(Request([], [ITEM])).extend([], [ITEM] * 65_536)
+
+
 def mp_legacy_keys():
     return make_engine(legacy={"path": "mp"}).legacy_keys(Request([]))
+
+
+def legacy_names_with_long_tags():
+    engine = make_engine(chunk_size=1, legacy={"vllm": False})
+    request = Request([1] * 5000, tags={f"t{number}": "v" * 4096 for number in range(8)})
+    engine.legacy_keys(request).texts()
+
+
+def schema_2_keys_without_mm_hash():
+    substituting = {"producers": ["placeholder_substitution"], "legacy": {"vllm": False}}
+    return make_engine(phase="legacy", **substituting).track(Request([], [ITEM])).keys
 
 
 def substitute(tokens, hashes=("a",), offset=0):
@@ -121,30 +148,52 @@ CASES = {
     ],
     "argument": [
         lambda: make_engine().keys([1, 2]),
+        lambda: make_engine().track([1, 2]),
+        lambda: make_engine().plan([1, 2]),
+        lambda: make_engine().legacy_keys([1, 2]),
+        lambda: make_engine().lost_by_legacy_key([1, 2]),
+        lambda: make_engine().stored_names([]),
+        lambda: make_engine().stored_names(tracker().keys, all_shards=ROWS),
+        lambda: make_engine(plugins=7),
+        lambda: Config(model="m", kv_dtype=16),
+        lambda: Scope(7),
+        lambda: Request([], mm=released_view()),
         lambda: make_engine(namespace=too_deep()),
         lambda: Request([], salt="a"),
         lambda: Request([], mm=7),
         lambda: Request([], mm=[("a", 0, 1)]),
         lambda: Request([], extra=too_deep()),
+        lambda: Request([], extra={"a": (number for number in [1])}),
+        lambda: Request([], extra={"a": released_view()}),
+        lambda: Request.from_packed(b"", tokens=[1]),
         lambda: CacheEngineKey.parse(b"ke2"),
         lambda: tenant_handle(7),
         lambda: adapter_digest(7),
         lambda: lmcache_inprocess.address_of([]),
         lambda: lmcache_mp.address_of([], 8),
     ],
+    "setting-value": [
+        lambda: make_engine(target=10**5000),
+        lambda: make_engine(legacy={"schema": 10**5000}),
+    ],
+    "counter-id": [lambda: [*MediaHashProducer().extra_keys(Request([], [COUNTED]))]],
     "value-kind": [lambda: make_engine(namespace={"a": {1}})],
     "json": [
         lambda: line_with('"extra": ' + "[" * 100_000),
         lambda: line_with('"cache_salt": "\udcff"'),
     ],
-    "media-count": [lambda: Request([], mm=[Media("a", 0, 1)] * 65_537)],
+    "media-count": [lambda: Request([], mm=[ITEM] * 65_537)],
     "token-count": [
         lambda: Request(numpy.zeros(2**24 + 1, "uint8")),
+        lambda: Request(array("B", bytes(2**24 + 1))),
         lambda: Request.from_packed(bytes(4 * 2**24 + 4)),
     ],
     "embeds": [lambda: PromptEmbeds.from_array(numpy.zeros((2**24 + 1, 1), "uint8"))],
     "token-array": [
         lambda: Request(b"abcd"),
+        lambda: Request(mmap.mmap(-1, 8)),
+        lambda: Request(numpy.ma.masked_equal([1, 2], 2)),
+        lambda: Request(torch().nested.as_nested_tensor([torch().zeros(1)], layout=torch().jagged)),
         lambda: Request(numpy.zeros((1, 2), "int32")),
         lambda: Request(numpy.zeros(2)),
         lambda: Request(torch().zeros(2)),
@@ -152,6 +201,8 @@ CASES = {
         lambda: Request(torch().zeros(2, dtype=torch().int32, device="meta")),
         lambda: Request.from_packed([1]),
         lambda: Request.from_packed(b"abc"),
+        lambda: Request.from_packed(memoryview(array("q", [1]))),
+        lambda: Request.from_packed(released_view()),
     ],
     "array": [
         lambda: media_id(numpy.array(["a"])),
@@ -178,22 +229,24 @@ CASES = {
         lambda: tracker().truncate(3),
         lambda: tracker().truncate(-1),
         lambda: tracker().keys.prefix(-1),
+        lambda: tracker().keys.digest_list(-1),
         lambda: tracker().extend(numpy.zeros(2**24 - 1, "uint32")),
         lambda: tracker().extend([], mm=[7]),
+        lambda: tracker(producers=[]).extend([], [ITEM]),
+        tracker_with_too_many_items,
         lambda: tracker(placeholder_token_ids=[7]).extend([7]),
-        lambda: (
-            make_engine(
-                phase="legacy", legacy={"vllm": False}, producers=["placeholder_substitution"]
-            )
-            .track(Request([], mm=[Media("a", 0, 1)]))
-            .keys
-        ),
+        schema_2_keys_without_mm_hash,
     ],
     "legacy-call": [
         lambda: make_engine().legacy_keys(Request([]), 2),
+        legacy_names_with_long_tags,
         lambda: lmcache_inprocess.address_of(mp_legacy_keys()),
         lambda: substitute([1], hashes=()),
         lambda: substitute([1.0]),
+        lambda: substitute([1], hashes=7),
+        lambda: substitute([1], hashes=["\ud800"]),
+        lambda: substitute([1], offset="0"),
+        lambda: drop_ins.apply_mm_hashes_to_token_ids([1], [], []),
         lambda: substitute([1], offset=-1),
         lambda: drop_ins.mm_hash_to_token_values("a", -1),
     ],
@@ -203,6 +256,7 @@ CASES = {
         lambda: line_with('"namespace": 7'),
         lambda: from_line('{"dropped": 1}'),
     ],
+    "mp-layer": [lambda: lmcache_mp.address_of(tracker().keys.for_shard(layer=0), 8)],
     "media-image": [animation, cut_image],
     "adapter-files": [lambda folder: LoRAFiles.now(folder), lora_that_is_moved],
     "adapter-changed": [lora_that_is_written],

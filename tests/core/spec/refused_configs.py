@@ -121,6 +121,8 @@ def producers():
         ("an option as 1", {"lora": {"require_digest": 1}}, {"lora": {"require_digest": True}}),
     ]:
         yield value("producer", what, refused, accepted, rule="producer-option")
+    engines = ({"mm_hash": {"engine": repeat("e", size)}} for size in (4097, 4096))
+    yield value("producer", "an engine of 4,097 bytes", *engines, rule="label")
 
 
 def migration():

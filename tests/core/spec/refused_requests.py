@@ -31,6 +31,7 @@ def lines():
     plain = '{"tokens": [1, 2, 3, 4]}'
     yield line("json", "a line that is cut short", plain[:-1], plain)
     yield line("json", "text after the object", plain + " x", plain + " ")
+    yield line("json", "a line break", plain.replace("4", "4\n"), plain.replace("4", "4\t"))
     yield line("json", "a line that is no object", '"tokens"', plain)
     yield line("json", "a token with a leading zero", plain.replace("1", "01"), plain)
     yield line("token-id", "the token 1e0", plain.replace("1", "1e0"), plain.replace("1", "-0"))
@@ -69,6 +70,7 @@ def shape():
     yield field("embeds-not-logged", "prompt_embeds", "true", True, False)
     yield field("embeds-not-logged", "prompt_embeds", "rows", [[1]], None)
     yield field("two-spellings", "prompt_token_ids", "other tokens", TOKENS[:3], TOKENS)
+    yield field("token-id", "prompt_token_ids", "true for 1", [True, *TOKENS[1:]], TOKENS)
     vllm = {"mm_hashes": ["a"], "mm_positions": [SPAN]}
     for rule, name, refused, accepted in [
         ("two-spellings", "mm and mm_hashes", {"mm": [item()]}, {"mm": []}),
@@ -180,6 +182,7 @@ def identity():
         ("renderer-mm-12-video-3", "renderer-mm--video-3"),
         ("sql:renderer0-mm-1-image-0", "sqlrenderer0-mm-1-image-0"),
         ("renderer10-mm-1-image_embeds-10", "renderer10-mm-1-image-embeds-10"),
+        ("renderer0-mm-1-\u2603-0", "renderer0-mm-1-*-0"),
         ("renderer0-mm-1-图像-0", "renderer0-mm-1-图像-0\n"),
     ]:
         yield media("counter-id", refused, {"identifier": refused}, {"identifier": accepted})

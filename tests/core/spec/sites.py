@@ -64,6 +64,8 @@ def _sites(file, node):
     match node:
         case ast.FunctionDef(name=name) if name in NOT_KEYING:
             return
+        case ast.Raise(exc=ast.Call(func=ast.Name(id="AttributeError"))):
+            return  # that is how `__getattr__` answers
         case ast.Raise(exc=ast.expr()):
             yield Site(file, _lines(node))
         case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)) if CHECK.match(name):

@@ -20,7 +20,6 @@ SEEDS = [
     for part in ("input", "refused")
     if case["call"] == "keys" and part in case and case.get("optional") != "log"
     if "request" in case[part] and "$repeat" not in str(case[part])
-    if not case["name"].startswith("a tag as 0.0")
 ]
 
 

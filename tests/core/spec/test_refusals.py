@@ -22,8 +22,6 @@ from support import ROOT
 pytestmark = pytest.mark.filterwarnings("ignore:placeholder_substitution is deprecated")
 PAGES = [ROOT / "docs/spec.md", *sorted((ROOT / "docs/spec").glob("*.md"))]
 VECTORS = {case["name"]: case for case in committed("refusals.json")}
-# The library is about to gain these.
-AWAITED = ("a tag as 0.0 and", "a layer on MP", "many items in every", "a long value in every")
 IN_PYTHON = {
     f"{rule} {number}": call
     for rule, calls in python_cases.CASES.items()
@@ -47,8 +45,6 @@ def trail_of(call, *arguments):
 
 @cache
 def trails(name):
-    if name.startswith(AWAITED):
-        return []
     if name in VECTORS:
         case = VECTORS[name]
         return [trail_of(answer, Library(route), case, "refused") for route in routes(case)]
