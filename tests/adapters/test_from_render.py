@@ -40,6 +40,7 @@ def test_a_reply_may_be_decoded_or_not(value):
         ("<html>Bad Gateway", "not JSON"),
         (b'"\xff"', "not JSON"),
         ("[" * 100_000, "not JSON"),
+        ('{"token_ids": [1], "cache_salt": "acme", "cache_salt": null}', "a name twice"),
         ({"error": {"message": "The model `x` does not exist."}}, "refused: The model `x`"),
         ({"error": "Unauthorized"}, "refused: Unauthorized"),
         ({"detail": "Not Found"}, "refused: Not Found"),

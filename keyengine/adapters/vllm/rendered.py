@@ -1,5 +1,6 @@
 """Reads the JSON reply of vLLM's render endpoint. It imports neither vLLM nor torch."""
 
+import json
 import re
 from collections.abc import Collection, Mapping
 from types import SimpleNamespace
@@ -53,10 +54,10 @@ class _Reply(Struct):
 
 def one_reply(reply: object) -> Mapping[str, Any]:
     """The object for one prompt, from what an HTTP client gives."""
-    if isinstance(reply, str | bytes | bytearray | memoryview):
+    if isinstance(reply, str | bytes | bytearray):
         try:
-            reply = msgspec.json.decode(reply)
-        except (msgspec.DecodeError, ValueError, RecursionError):
+            reply = json.loads(reply, object_pairs_hook=_without_repeats)
+        except (ValueError, RecursionError):
             raise RequestError("this is no render reply: it is not JSON") from None
     if isinstance(reply, list):  # as /v1/completions/render gives
         if len(reply) != 1:
@@ -67,6 +68,13 @@ def one_reply(reply: object) -> Mapping[str, Any]:
     if "token_ids" not in reply and ("error" in reply or "detail" in reply):
         raise RequestError(f"the render server refused: {_complaint(reply)}", reason="render")
     return reply
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table = dict(pairs)
+    if len(table) < len(pairs):
+        raise RequestError("this is no render reply: an object in it has a name twice")
+    return table
 
 
 def _complaint(reply: Mapping[str, Any]) -> str:
