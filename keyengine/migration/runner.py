@@ -5,6 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from keyengine._util.scratch import scratch_errors
+from keyengine.adapters.common.published import names_no_weights
 from keyengine.engine import KeyEngine
 from keyengine.errors import MigrationError, StoreError
 from keyengine.logs import LogEntry
@@ -42,6 +43,12 @@ class Migration:
         scripts: Path | None = None,
         processes: int = 1,
     ) -> None:
+        if names_no_weights(engine.config.namespace):
+            raise MigrationError(
+                "the config was written while the engine's weights had no name, so no engine reads "
+                "its namespace; use the file again once the weight update is done",
+                reason="weights_unknown",
+            )
         self._engine = engine
         self._store = store
         self._progress: ProgressCallback = progress or (lambda stage, done, total: None)

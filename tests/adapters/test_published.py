@@ -73,6 +73,8 @@ def test_unknown_weights_give_no_reader_a_namespace_that_an_engine_has(publisher
     log = write_log(file.with_name("log"), [{"tokens": [1] * 256}])
     done = run_cli("lookup", log, "--config", file, "--store", file.parent, "--json")
     assert json_lines(done.stdout)[0]["hit_tokens"] == 0 and "had no name" in done.stderr
+    done = run_cli("migrate", "apply", "--config", file, "--store", file.parent, status=1)
+    assert "no engine reads" in done.stderr
 
 
 def test_the_version_file_is_followed_with_no_word_from_the_scheduler(file, tmp_path):
