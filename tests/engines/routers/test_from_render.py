@@ -13,7 +13,7 @@ import urllib3
 from vllm.config import LoRAConfig
 
 from engines.lmcache.rig import engine_config
-from engines.vllm.bodies import STORY, chat, image
+from engines.vllm.bodies import AFTER, STORY, chat, image
 from engines.vllm.builders import lora_request, write_adapter
 from engines.vllm.front_end import FrontEnd
 from engines.vllm.render_server import render
@@ -39,7 +39,6 @@ def with_tool(name):
 
 
 RED, BLUE = image("red"), image("blue")
-AFTER = {"type": "text", "text": STORY}
 BODIES = {
     "text": chat("A"),
     "a tool": with_tool("weather"),

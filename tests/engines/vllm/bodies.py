@@ -18,3 +18,12 @@ def image(colour):
 def chat(opening, *parts, **fields):
     content = [{"type": "text", "text": f"{opening}. {STORY}"}, *parts]
     return {"messages": [{"role": "user", "content": content}], "max_tokens": 1} | fields
+
+
+AFTER = {"type": "text", "text": STORY}
+# The two of a pair have the same tokens, and different KV.
+PAIRS = {
+    "images": [chat("Look", image(colour), AFTER) for colour in ("red", "blue")],
+    "salts": [chat("Hello", cache_salt=salt) for salt in ("acme", "bravo")],
+    "LoRAs": [chat("Query", model=name) for name in ("a", "b")],
+}
