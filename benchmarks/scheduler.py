@@ -39,9 +39,7 @@ def arrivals(folder: Path) -> Iterator[Row]:
         tokens = list(source.all_token_ids)
 
         def plan() -> object:
-            keys = adapter.track(source)
-            [chain] = keys.start().reads
-            keys.finish()
+            [chain] = adapter.track(source).start().reads
             return chain
 
         def builtin() -> object:
@@ -55,7 +53,7 @@ def arrivals(folder: Path) -> Iterator[Row]:
         "a plain vLLM request of 2,048 tokens, to its plan",
         build_request(prompt(2048)),
         1.3,
-        "keyengine is timed from `VLLMAdapter.track` to `finish`, on a multimodal model: it checks "
+        "keyengine is timed from `VLLMAdapter.track` to the plan, on a multimodal model: it checks "
         "the request's fields, looks for placeholders, and hashes. LMCache hashes a ready list.",
     )
     yield against_lmcache(

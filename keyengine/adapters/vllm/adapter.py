@@ -64,7 +64,8 @@ class VLLMAdapter:
 
     def prefix_cache_was_reset(self) -> None:
         """Call from the connector's `reset_cache`. vLLM cannot reset while a request holds KV."""
-        if not any(request.num_computed_tokens for request in self.shared.running.values()):
+        running = list(self.shared.running.values())  # the collector may drop some meanwhile
+        if not any(request.num_computed_tokens for request in running):
             self.shared.prefix_cache.clear()
             self.shared.suspects.clear()
 

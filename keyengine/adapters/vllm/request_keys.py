@@ -2,6 +2,7 @@
 
 import enum
 from typing import Any, Protocol
+from weakref import ref
 
 from keyengine.adapters.vllm.followed import FollowedRequest
 from keyengine.adapters.vllm.interface import VLLMRequest
@@ -31,20 +32,22 @@ class _State(enum.Enum):
     BYPASSING = enum.auto()
 
 
+_NEW, _CACHING, _READ_ONLY, _BYPASSING = _State  # a member is slow to read from its class
+
+
 class RequestKeys:
     """One tracker that follows one vLLM request, as it decodes, streams or is preempted."""
 
     def __init__(self, adapter: _Adapter, engine_request: Any) -> None:
-        self._shared = adapter.shared
+        shared = self._shared = adapter.shared
         self._source: VLLMRequest = engine_request
-        self._followed = self._shared.scheduled.get(id(engine_request)) or FollowedRequest(
-            engine_request, self._shared
-        )
-        self._state = _State.NEW
+        followed = shared.scheduled.get(id(engine_request))
+        self._followed = followed or FollowedRequest(engine_request, shared)
+        self._state = _NEW
         self._weights: Weights | None = None
         self._chain: Chain | None = None
         self._local_hit_tokens = 0
-        self._shared.running[self] = self._source
+        shared.running[ref(self, shared.running.pop)] = engine_request
 
     def start(self, local_hit_tokens: int = 0) -> Plan:
         """The plan of a request that holds no KV of its own yet: a new one, or a preempted one.
@@ -52,7 +55,7 @@ class RequestKeys:
         `local_hit_tokens` is what vLLM's own prefix cache gives it. If other weights or a refused
         request may have made that KV, the plan writes nothing.
         """
-        is_new = self._state is _State.NEW
+        is_new = self._state is _NEW
         lora_request = self._source.lora_request
         prefix_cache = self._shared.prefix_cache
         self._local_hit_tokens = local_hit_tokens
@@ -60,48 +63,49 @@ class RequestKeys:
         weights = None
         try:
             weights = self._shared.weights.identify(lora_request)
-            weights.check_shareable()
+            if weights.doubt is not None:
+                weights.check_shareable()
             if refusal is not None:
                 raise refusal
             check_pooling(self._source)
             self._track(weights)
         except KeyEngineError as error:
-            self._enter(_State.BYPASSING, error)
+            self._enter(_BYPASSING, error)
             return _BYPASS
         finally:
             prefix_cache.note(lora_request, weights)  # vLLM caches a refused request's KV too
-        self._state = _State.CACHING
+        self._state = _CACHING
         if local_hit_tokens and not self._shared.is_keyed:
             if prefix_cache.is_mixed(lora_request):
-                self._enter(_State.READ_ONLY, _stale_prefix_cache())
+                self._enter(_READ_ONLY, _stale_prefix_cache())
             elif self._shared.suspects.are_in_hit(self._source, local_hit_tokens):
-                self._enter(_State.READ_ONLY, _suspect_prefix())
+                self._enter(_READ_ONLY, _suspect_prefix())
         plan = self._current_plan()
-        if is_new:
+        if is_new and plan.no_legacy is not None:
             self._shared.doubts.note(plan, self._source.request_id)
         return plan
 
     def plan(self) -> Plan:
         """The plan for the tokens that the request has now. Ask again before each store."""
-        if self._state is _State.NEW:
+        if self._state is _NEW:
             return self.start(self._source.num_computed_tokens)
         if self._source.resumable and (refusal := self._screen()):
-            self._enter(_State.BYPASSING, refusal)
-        if self._state is _State.BYPASSING:
+            self._enter(_BYPASSING, refusal)
+        if self._state is _BYPASSING:
             return _BYPASS
         lora_request = self._source.lora_request
         try:
             if self._shared.weights.identify(lora_request) != self._weights:
                 raise weights_changed()
         except KeyEngineError as error:
-            self._enter(_State.BYPASSING, error)
+            self._enter(_BYPASSING, error)
             self._shared.prefix_cache.note(lora_request, None)
             return _BYPASS
         return self._current_plan()
 
     def finish(self) -> None:
         """Call when the request ends. It goes to the request log, if there is one."""
-        self._shared.running.pop(self, None)
+        self._shared.running.pop(ref(self), None)
         self._shared.suspects.release(self)
         self._followed.finish()
 
@@ -136,11 +140,11 @@ class RequestKeys:
         except KeyEngineError as error:
             self._chain = None
             self._followed.forget_reading()
-            self._enter(_State.BYPASSING, error)
+            self._enter(_BYPASSING, error)
             return _BYPASS
         if plan.reads[-1].schema != SCHEMA:  # a legacy chain comes last
             self._followed.used_legacy_keys = True
-        if self._state is _State.READ_ONLY:
+        if self._state is _READ_ONLY:
             return Plan(plan.reads, (), plan.no_legacy)
         return plan
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
+from weakref import ref
 
 from keyengine.adapters.common.bypass import Bypasses
 from keyengine.adapters.vllm.engine_core import EngineCoreLink
@@ -45,7 +45,7 @@ class SchedulerState:
         self.bypasses = Bypasses()
         self.doubts = CleanForDoubts(PhasePolicy.of(engine))
         # By each one's `RequestKeys`, so that a connector that drops those leaks nothing.
-        self.running: WeakKeyDictionary[object, VLLMRequest] = WeakKeyDictionary()
+        self.running: dict[ref[Any], VLLMRequest] = {}
         self.log = _open_log(engine, options)
         # Whether `KeyedScheduler` makes the block hashes, so that a local hit is a right one.
         self.is_keyed = False

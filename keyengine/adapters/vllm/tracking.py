@@ -23,7 +23,7 @@ class Reading:
     ) -> None:
         self.source = source
         self._mark_uuids = not release.marks_client_uuids
-        self._tags = _tags(source)
+        self._tags = _tags(source) if source.resumable else None
         self.prompt_tokens = source.num_prompt_tokens
         self._tokens = source.num_tokens
         self.request = read_request(source, lora, mark_uuids=self._mark_uuids)
@@ -75,9 +75,10 @@ class Chain:
         self._prompt_tokens = reading.prompt_tokens
         self._streamed_items = 0
         request = reading.request
-        media = request.mm if rename is None else tuple(map(rename, request.mm))
-        if lora != request.lora or media != request.mm:
-            request = request.replace(lora=lora, mm=media)
+        if lora != request.lora:
+            request = request.replace(lora=lora)
+        if rename is not None and (media := tuple(map(rename, request.mm))) != request.mm:
+            request = request.replace(mm=media)
         self._engine = engine
         self._request = request
         self._tracker = engine.track(request) if will_grow else None
@@ -127,6 +128,4 @@ def logged_request(source: VLLMRequest, lora: LoRA | None, release: Release) -> 
 
 def _tags(source: VLLMRequest) -> dict[str, Any]:
     options = lmcache_options(source)
-    if not options:
-        return options
     return {name: value for name, value in options.items() if name.startswith(TAG_PREFIX)}

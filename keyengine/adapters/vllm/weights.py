@@ -1,8 +1,10 @@
 """The weights that a vLLM engine has loaded, and those that made the KV in its own prefix cache."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from keyengine.adapters.common.weights_watch import WeightsState, WeightsWatch, with_weight_version
 from keyengine.adapters.vllm.interface import LoRARequest
@@ -17,7 +19,7 @@ from keyengine.legacy.phases import PhasePolicy
 from keyengine.request.identity import LoRA
 
 
-class Weights(NamedTuple):
+class Weights(Struct, frozen=True):
     """What computes one request's KV."""
 
     engine: KeyEngine
@@ -173,11 +175,11 @@ class PrefixCacheOrigins:
 
     def __init__(self, release: Release) -> None:
         self._release = release
-        self._origins: dict[Hashable, set[Hashable]] = {}
+        self._origins: defaultdict[Hashable, set[Hashable]] = defaultdict(set)
 
     def note(self, lora_request: LoRARequest | None, weights: Weights | None) -> None:
         """A request computes KV with `weights`. None stands for weights that are not known."""
-        origins = self._origins.setdefault(self._name(lora_request), set())
+        origins = self._origins[self._name(lora_request)]
         if len(origins) < 2:  # two already mean that it is mixed
             origins.add(None if weights is None else (weights.version, weights.lora))
 
