@@ -25,7 +25,7 @@ class Admission:
     asked: set[int] = field(default_factory=set)
     hits: dict[int, int] = field(default_factory=dict)  # by schema, like `stored`
     stored: dict[int, int] = field(default_factory=dict)
-    blocks: list[list[int]] = field(default_factory=list)  # for each KV group
+    blocks: list[list[int]] = field(default_factory=list)  # for each KV group, while it may store
     state_ends: set[int] = field(default_factory=set)  # tokens after which a state was kept
     local_tokens: int = 0
     matched_tokens: int = 0

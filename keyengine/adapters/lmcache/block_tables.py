@@ -1,5 +1,6 @@
 """Follows the blocks of running requests from step to step, and whose KV they hold."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ class BlockTables:
     def __init__(self, grouping: Grouping) -> None:
         self._grouping = grouping
         self._foreign = ForeignBlocks()
+        self._watched: set[str] = set()  # the requests whose further steps matter
         self._alignment = alignment_of(grouping.groups)
         self.hash_block_size = self._alignment  # the steps in which vLLM's own cache hits
 
@@ -44,8 +46,10 @@ class BlockTables:
             if new.req_id in admissions
         ]
         cached = output.scheduled_cached_reqs
-        counts = output.num_scheduled_tokens
         resumed = resumed_requests(cached)
+        if not (self._watched or resumed or self._foreign):
+            return eventful
+        counts = output.num_scheduled_tokens
         for request_id, added, computed in zip(
             cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True
         ):
@@ -57,6 +61,17 @@ class BlockTables:
             elif added:
                 self._grow(admission, added)
         return eventful
+
+    def rest(self, admission: Admission, quiet_below: float) -> None:
+        """Until that many tokens are computed, a step can only add to the request's blocks."""
+        admission.quiet_below = quiet_below
+        if quiet_below < math.inf or admission.is_foreign:
+            self._watched.add(admission.request_id)
+        else:
+            self._watched.discard(admission.request_id)
+
+    def forget(self, request_id: str) -> None:
+        self._watched.discard(request_id)
 
     def stands_on_foreign_kv(self, admission: Admission, first: Scheduled, waited: bool) -> bool:
         """Whether a request starts with KV that neither vLLM's own hit nor our load vouches for.
@@ -104,7 +119,8 @@ class BlockTables:
 
     def _grow(self, admission: Admission, blocks: Sequence[list[int]]) -> None:
         for table, added in zip(admission.blocks, blocks, strict=True):
-            table += added
+            if admission.quiet_below < math.inf:  # otherwise `skim` may have left some out
+                table += added
             self._foreign.note_written(added, is_foreign=admission.is_foreign)
 
     def _is_in_place(

@@ -12,6 +12,9 @@ class ForeignBlocks:
     def __init__(self) -> None:
         self._blocks: set[int] = set()
 
+    def __bool__(self) -> bool:
+        return bool(self._blocks)
+
     def holds_any(self, blocks: Iterable[int]) -> bool:
         return bool(self._blocks) and not self._blocks.isdisjoint(blocks)
 

@@ -151,6 +151,7 @@ class Planner:
         tracked = self._requests.pop(request.request_id, None)
         if tracked is not None:
             tracked.keys.finish()
+        self._tables.forget(request.request_id)
         admission = self._admissions.pop(request.request_id, None)
         if admission is not None and not admission.is_allocated:
             admission.settle(self._lookups)
@@ -195,7 +196,7 @@ class Planner:
         self._follow(admission, scheduled, output)
         computed = scheduled.computed + output.num_scheduled_tokens[scheduled.request_id]
         stores = self._stores(admission, computed, output)
-        admission.quiet_below = self._quiet_below(admission)
+        self._tables.rest(admission, self._quiet_below(admission))
         return stores
 
     def _quiet_below(self, admission: Admission) -> float:

@@ -20,7 +20,10 @@ LMCACHE_PREFIX = "lmcache."
 
 def check_fields(request: VLLMRequest, waived: Collection[str], first_item: int = 0) -> None:
     """Raises `IdentityError`. The media before `first_item` came with a part that has passed."""
-    present = _unusual_attributes(request)
+    present = []
+    # A `Request` declares no fields, so its attributes are compared each time.
+    if _is_of_vllm(request.__class__) and not _usual_names().issuperset(request.__dict__):
+        present += _unusual_attributes(request)
     sampling = request.sampling_params
     pooling = getattr(request, "pooling_params", None)
     arguments = None
@@ -90,14 +93,9 @@ def _keys(table: Any, prefix: str) -> list[str]:
 
 
 def _unusual_attributes(request: VLLMRequest) -> list[str]:
-    """A `Request` declares no fields, so its attributes are compared each time."""
-    if not _is_of_vllm(request.__class__):
-        return []
-    attributes = request.__dict__
-    usual = _usual_names()
-    if usual.issuperset(attributes):
-        return []
-    return [name for name in attributes.keys() - usual if not _is_blank(attributes[name])]
+    attributes = vars(request)
+    unusual = attributes.keys() - _usual_names()
+    return [name for name in unusual if not _is_blank(attributes[name])]
 
 
 def _unusual_fields(record: Any, prefix: str) -> list[str]:

@@ -48,7 +48,7 @@ class FollowedRequest:
         """For a new chain of keys under `weights`."""
         if self._reading is None:
             shared = self._shared
-            self._reading = Reading(self.source, weights.lora, shared.release, shared.screen)
+            self._reading = Reading(self.source, weights.lora, shared.marks_uuids, shared.screen)
         self._lora = weights.lora if weights.doubt is None else None
         self._engine = weights.engine
         return self._reading

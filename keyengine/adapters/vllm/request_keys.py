@@ -55,34 +55,40 @@ class RequestKeys:
         `local_hit_tokens` is what vLLM's own prefix cache gives it. If other weights or a refused
         request may have made that KV, the plan writes nothing.
         """
+        shared = self._shared
+        source = self._source
         is_new = self._state is _NEW
-        lora_request = self._source.lora_request
-        prefix_cache = self._shared.prefix_cache
+        lora_request = source.lora_request
         self._local_hit_tokens = local_hit_tokens
         refusal = self._screen()
         weights = None
         try:
-            weights = self._shared.weights.identify(lora_request)
+            weights = shared.weights.identify(lora_request)
             if weights.doubt is not None:
                 weights.check_shareable()
             if refusal is not None:
                 raise refusal
-            check_pooling(self._source)
-            self._track(weights)
+            check_pooling(source)
+            if self._chain is None or weights != self._weights:
+                self._chain = None
+                reading = self._followed.read(weights)
+                will_grow = shared.stores_output or source.resumable
+                self._chain = Chain(reading, weights.engine, weights.lora, will_grow)
+                self._weights = weights
         except KeyEngineError as error:
             self._enter(_BYPASSING, error)
             return _BYPASS
         finally:
-            prefix_cache.note(lora_request, weights)  # vLLM caches a refused request's KV too
+            shared.prefix_cache.note(lora_request, weights)  # it keeps a refused request's KV too
         self._state = _CACHING
-        if local_hit_tokens and not self._shared.is_keyed:
-            if prefix_cache.is_mixed(lora_request):
+        if local_hit_tokens and not shared.is_keyed:
+            if shared.prefix_cache.is_mixed(lora_request):
                 self._enter(_READ_ONLY, _stale_prefix_cache())
-            elif self._shared.suspects.are_in_hit(self._source, local_hit_tokens):
+            elif shared.suspects.are_in_hit(source, local_hit_tokens):
                 self._enter(_READ_ONLY, _suspect_prefix())
         plan = self._current_plan()
         if is_new and plan.no_legacy is not None:
-            self._shared.doubts.note(plan, self._source.request_id)
+            shared.doubts.note(plan, source.request_id)
         return plan
 
     def plan(self) -> Plan:
@@ -122,14 +128,6 @@ class RequestKeys:
         if refusal is not None and not self._shared.is_keyed:
             self._shared.suspects.note(self, self._source, self._local_hit_tokens)
         return refusal
-
-    def _track(self, weights: Weights) -> None:
-        if self._chain is None or weights != self._weights:
-            self._chain = None
-            reading = self._followed.read(weights)
-            will_grow = self._shared.stores_output or self._source.resumable
-            self._chain = Chain(reading, weights.engine, weights.lora, will_grow=will_grow)
-            self._weights = weights
 
     def _current_plan(self) -> Plan:
         assert self._chain is not None  # true in the states CACHING and READ_ONLY

@@ -42,14 +42,12 @@ def read_request(
     if embeds is not None:
         embeds = PromptEmbeds.from_array(embeds, token_mask_of(engine_request))
     features = engine_request.mm_features
-    return Request(
-        tokens_of(engine_request),
-        mm=read_media(features, lora is not None, mark_uuids=mark_uuids) if features else None,
-        lora=lora,
-        cache_salt=engine_request.cache_salt,
-        prompt_embeds=embeds,
-        request_configs=lmcache_options(engine_request) or None,
-    )
+    media = read_media(features, lora is not None, mark_uuids=mark_uuids) if features else None
+    tokens = tokens_of(engine_request)
+    salt = engine_request.cache_salt
+    if options := lmcache_options(engine_request):
+        return Request(tokens, media, lora, salt, embeds, request_configs=options)
+    return Request(tokens, media, lora, salt, embeds)
 
 
 def read_media(

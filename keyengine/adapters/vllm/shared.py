@@ -33,6 +33,7 @@ class SchedulerState:
     def __init__(self, vllm_config: Any, engine: KeyEngine, options: Options) -> None:
         self.options = options
         self.release = Release.installed()
+        self.marks_uuids = not self.release.marks_client_uuids  # since vLLM does not
         self._publisher = None
         if options.write_config is not None:
             version_file = options.weight_version_file

@@ -19,25 +19,16 @@ class Reading:
     """A request's identity, read once for all its chains."""
 
     def __init__(
-        self, source: VLLMRequest, lora: LoRA | None, release: Release, screen: Screen
+        self, source: VLLMRequest, lora: LoRA | None, mark_uuids: bool, screen: Screen
     ) -> None:
         self.source = source
-        self._mark_uuids = not release.marks_client_uuids
+        self._mark_uuids = mark_uuids
         self._tags = _tags(source) if source.resumable else None
         self.prompt_tokens = source.num_prompt_tokens
-        self._tokens = source.num_tokens
-        self.request = read_request(source, lora, mark_uuids=self._mark_uuids)
+        self.tokens = source.num_tokens
+        self.request = read_request(source, lora, mark_uuids=mark_uuids)
         screen.check_placeholders(self.request, self.prompt_tokens)
         self._streamed_media: list[Media] = []
-
-    def is_current(self) -> bool:
-        """Whether `request` is sure to be what the source is now."""
-        source = self.source
-        return (
-            source.num_tokens == self._tokens
-            and source.num_prompt_tokens == self.prompt_tokens
-            and not source.resumable
-        )
 
     def streamed_media(self) -> list[Media]:
         """The media of the parts that came after `request` was read."""
@@ -57,8 +48,8 @@ class Reading:
 class Chain:
     """A request's keys under one engine. Of no further use once it has raised.
 
-    Most requests are keyed once, which takes no tracker. Unless `will_grow` is set, one is made
-    only if the request has changed when its keys are next needed.
+    Most requests are keyed once, which takes no tracker. Unless `will_grow` is set, as it must
+    be for a streaming request, one is made only if the tokens are others when keys are next needed.
     """
 
     def __init__(
@@ -66,9 +57,8 @@ class Chain:
         reading: Reading,
         engine: KeyEngine,
         lora: LoRA | None,
-        rename: Callable[[Media], Media] | None = None,
-        *,
         will_grow: bool,
+        rename: Callable[[Media], Media] | None = None,
     ) -> None:
         self._reading = reading
         self._rename = rename
@@ -86,7 +76,13 @@ class Chain:
 
     def plan(self) -> Plan:
         """For the tokens and media that the request has now."""
-        if self._first_plan is not None and self._reading.is_current():
+        reading = self._reading
+        source = reading.source
+        if (
+            self._first_plan is not None
+            and source.num_tokens == reading.tokens
+            and source.num_prompt_tokens == reading.prompt_tokens
+        ):
             return self._first_plan
         return self.level().plan
 

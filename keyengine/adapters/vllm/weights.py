@@ -108,7 +108,8 @@ class LoadedWeights:
         """Raises unless the model's weights and the LoRA's are both certain."""
         answers = self._answers
         if answers is None:
-            self.follow_version_file()
+            if self._version_file is not None:
+                self.follow_version_file()
             return self._identify(lora_request)
         question = None if lora_request is None else self.loras.question(lora_request)
         if question not in answers:

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from engines.lmcache.rig import Engine, prompt
-from engines.lmcache.test_planner import NATIVE, Driver, asking, spans, version  # noqa: F401
+from engines.lmcache.test_planner import NATIVE, Driver, asking, blocks_for, spans, version  # noqa: F401
 from engines.lmcache.tier_rig import with_events
 from engines.vllm.builders import lora_request, write_adapter
 from engines.vllm.counting import count  # noqa: F401
@@ -95,3 +95,16 @@ def test_an_engine_with_events_reads_the_version_file_once_in_a_step(count, vers
         for _ in range(40):
             engine.step()
         assert calls["read_weight_version"] == 40
+
+
+def test_a_request_that_still_stores_keeps_its_blocks_beside_one_that_is_done():
+    driver = Driver()
+    done, slow = asking(16), asking(35)
+    driver.prefill(done)
+    driver.admit(slow)
+    stores = []
+    for _ in range(7):
+        stores += driver.compute(slow, 5).stores
+        assert driver.decode(done, 2) == []
+    assert spans(stores) == [(0, 8), (8, 16), (16, 24), (24, 32)]
+    assert stores[-1].blocks == blocks_for(32)

@@ -117,7 +117,7 @@ class BlockHasher:
         engine = self._naming.engine_for(weights.version)
         try:
             reading = self._followed.read(weights)
-            self._chain = Chain(reading, engine, weights.lora, self._rename, will_grow=True)
+            self._chain = Chain(reading, engine, weights.lora, will_grow=True, rename=self._rename)
         except KeyEngineError as error:
             return error
         return None
