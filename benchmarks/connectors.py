@@ -33,8 +33,8 @@ TRAFFIC = (
     f"{USERS} users at a time chat for {TURNS} turns, after a cached system prompt of "
     f"{SYSTEM_TOKENS} tokens. A question has 100 to 400 tokens, and an answer 50 to 250. Half use "
     f"one of {LORAS} LoRAs, and a third start with an image of {IMAGE_TOKENS} tokens. Every "
-    "request must get its whole hit from LMCache, on both sides. The time is that of every call "
-    "that the scheduler makes to the connector, for one request."
+    "request must get its whole hit from LMCache, on both sides. The time is what elapses in all "
+    f"of the scheduler's calls to the connector, for one request, in {ROUNDS} rounds of one try."
 )
 
 
