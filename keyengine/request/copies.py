@@ -9,7 +9,7 @@ from typing import Any
 
 from keyengine._util.frozen import FrozenDict, FrozenList
 from keyengine.errors import RequestError, quote
-from keyengine.request.sameness import has_own_equality, is_array, is_of, is_same, state_of
+from keyengine.request.sameness import has_own_equality, is_array, is_of, is_same
 
 _SCALARS = frozenset([type(None), bool, int, float, str, bytes])
 
@@ -134,11 +134,15 @@ def _copy_buffer(source: memoryview | mmap) -> Any:
 
 
 def _copy_object(value: object) -> object:
-    if not (isinstance(value, Iterator) or has_own_equality(value) or state_of(value)):
-        return value  # a sentinel, which only its identity tells apart
+    """A plugin may look a handle up by its identity, and would not find a copy."""
+    is_iterator = isinstance(value, Iterator)
+    if not (is_iterator or has_own_equality(value)):
+        return value
     try:
-        return copy.deepcopy(value)
+        copied = copy.deepcopy(value)
+        # A copy differs if it holds a handle.
+        return copied if is_iterator or is_same(value, copied) else value
     except Exception:
-        if isinstance(value, Iterator):
+        if is_iterator:
             raise RequestError(f"{quote(value)} can be read only once; pass a list") from None
-        return value  # it holds a lock or a handle, so it stands for a resource and not for data
+        return value  # it holds a lock or the like, so it stands for a resource and not for data

@@ -39,9 +39,9 @@ class PlaceholderGuard:
                         "span; pass the media in mm, with offsets counted from the prompt's start",
                         reason="placeholder",
                     )
+        del self._has_placeholder[since // _BLOCK :]
         if not (media or self._by_end):
             return
-        del self._has_placeholder[since // _BLOCK :]
         for end, start in self._completed(media, since, count):
             if not self._holds_placeholder(packed, start, end):
                 raise IdentityError(

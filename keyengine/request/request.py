@@ -128,22 +128,23 @@ class Request:
 
     def identity_fields(self) -> list[str]:
         """The names of the identity that this request carries; a producer must cover each."""
+        # Through the properties, as producers read them: a subclass may override one.
         fields = []
-        if self._mm:
+        if self.mm:
             fields.append("mm")
-        if self._lora is not None:
+        if self.lora is not None:
             fields.append("lora")
-        if self._cache_salt is not None:
+        if self.cache_salt:
             fields.append("cache_salt")
-        if self._prompt_embeds is not None:
+        if self.prompt_embeds is not None:
             fields.append("prompt_embeds")
-        if self._tags:
+        if self.tags:
             fields.append("tags")
-        if self._request_configs is not _EMPTY:
-            own = [name for name in self._request_configs if not name.startswith("lmcache.")]
+        if request_configs := self.request_configs:
+            own = [name for name in request_configs if not name.startswith("lmcache.")]
             fields += [f"request_configs.{name}" for name in own]
-        if self._extra is not _EMPTY:
-            fields += [f"extra.{name}" for name in self._extra]
+        if extra := self.extra:
+            fields += [f"extra.{name}" for name in extra]
         return fields
 
     def _identity(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Compares a value with its copy, which `==` cannot do for arrays and for plain objects."""
+"""Compares a value with its copy, which `==` cannot do for arrays."""
 
 import sys
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from keyengine.request.arrays import read_array
 
 
 def is_same(left: Any, right: Any) -> bool:
-    """`==`, in which an array equals its copy, and so does an object that has no `==`."""
+    """`==`, in which an array equals its copy, inside an object too."""
     if left is right:
         return True
     if isinstance(left, Mapping) and isinstance(right, Mapping):
@@ -19,15 +19,10 @@ def is_same(left: Any, right: Any) -> bool:
     if is_array(left) or is_array(right):
         return type(left) is type(right) and _content(left) == _content(right)
     try:
-        if has_own_equality(left):
-            return bool(left == right)
-    except (ValueError, RuntimeError):
-        pass  # its `==` met an array
-    return (
-        type(left) is type(right)
-        and bool(state_of(left))
-        and is_same(state_of(left), state_of(right))
-    )
+        return bool(left == right)
+    except (ValueError, RuntimeError):  # its `==` met an array
+        state = _state_of(left)
+        return type(left) is type(right) and bool(state) and is_same(state, _state_of(right))
 
 
 def is_of(value: object, library: str, kind: str) -> bool:
@@ -53,7 +48,7 @@ def has_own_equality(value: object) -> bool:
     return any("__eq__" in vars(base) for base in type(value).__mro__[:-1])
 
 
-def state_of(value: object) -> object:
+def _state_of(value: object) -> object:
     try:
         return value.__getstate__()
     except Exception:  # it cannot be pickled

@@ -25,7 +25,7 @@ class Steering:
     vector: numpy.ndarray
 
 
-class Plain:
+class Handle:
     def __init__(self):
         self.vector = [1, 2]
 
@@ -49,7 +49,7 @@ VALUES = {
     "ndarray of objects": (lambda: numpy.array([[1, 2], []], object), lambda value: value[0]),
     "tensor": (lambda: torch.tensor([1, 2]), lambda value: value),
     "dataclass": (lambda: Steering(numpy.array([1, 2])), lambda value: value.vector),
-    "object": (Plain, lambda value: value.vector),
+    "object": (lambda: SimpleNamespace(vector=[1, 2]), lambda value: value.vector),
 }
 OPTIONS = [kind for kind in VALUES if kind not in ("dataclass", "object")]
 
@@ -104,6 +104,28 @@ def test_a_plugin_gets_values_of_the_kind_that_was_passed():
     assert extra["sentinel"] is sentinel and extra["lock"] is lock
     extra["set"].add(2)
     assert extra["set"] == {1}
+
+
+def test_a_plugin_finds_a_handle_by_its_identity():
+    handle = Handle()
+    registry = {handle: "v1"}
+
+    class Registered:
+        name, covers = "registered", ("extra.x",)
+
+        def extra_keys(self, request):
+            value = request.extra.get("x")
+            held = getattr(value, "held", value)
+            return [ExtraKey(registry[held])] if held in registry else []
+
+    engine = make_engine(plugins=[Registered()])
+    known, wrapped, unknown = (
+        Request(TOKENS, extra={"x": value})
+        for value in (handle, SimpleNamespace(held=handle), Handle())
+    )
+    assert engine.keys(known) == engine.keys(wrapped) == engine.track(known).keys
+    assert engine.keys(known) != engine.keys(unknown) == engine.keys(Request(TOKENS))
+    assert known == known.replace() != unknown
 
 
 def test_a_value_that_can_be_read_only_once_is_refused():

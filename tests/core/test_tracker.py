@@ -168,3 +168,14 @@ def test_a_view_that_a_plugin_keeps_neither_changes_nor_stops_the_tracker():
     tracker.truncate(1)
     tracker.extend([4])
     assert [view.tolist() for view in Keeper.views] == [[1, 2], [1, 2, 3], [1], [1, 4]]
+
+
+def test_the_guard_forgets_the_placeholders_of_tokens_that_were_cut():
+    tokens = [1] * 5000
+    tokens[2500] = IMAGE
+    image = Media("a", 0, 5000)
+    tracker = make_engine(placeholder_token_ids=[IMAGE]).track(Request(tokens, [image]))
+    tracker.truncate(0)
+    tracker.extend([1] * 5000)
+    with pytest.raises(KeyEngineError, match="holds no placeholder"):
+        tracker.extend([], [image])
