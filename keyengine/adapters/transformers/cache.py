@@ -5,8 +5,16 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from keyengine.adapters.common.bypass import Bypasses
+from keyengine.adapters.common.checks import (
+    Checker,
+    Source,
+    suspect_entry,
+    valid_rate,
+    valid_tolerance,
+)
 from keyengine.adapters.common.weights_watch import WeightsWatch
 from keyengine.adapters.transformers import chunks, support, tiles, weights
+from keyengine.adapters.transformers.checked_hits import Call, Start, check_hit
 from keyengine.adapters.transformers.foreign_code import check_code
 from keyengine.adapters.transformers.inputs import (
     IDENTITY,
@@ -28,7 +36,7 @@ from keyengine.errors import (
     StoreError,
     quote,
 )
-from keyengine.key import end_of
+from keyengine.key import SCHEMA, end_of
 from keyengine.producers.base import Producer
 from keyengine.request import Request
 from keyengine.stores.base import Store
@@ -44,7 +52,8 @@ class Generation(NamedTuple):
 class PrefixCache:
     """Generates with `model`, and keeps its KV in `store`. It is for one thread at a time.
 
-    The namespace comes from the model, and `settings` adds to it.
+    The namespace comes from the model, and `settings` adds to it. `check_rate` is the share of
+    hits that are compared with a recomputed token, and `check_tolerance` the distance that passes.
     """
 
     def __init__(
@@ -54,7 +63,12 @@ class PrefixCache:
         settings: "ConfigSource | None" = None,
         *,
         plugins: Sequence[Producer] = (),
+        check_rate: float = 0.0,
+        check_tolerance: float | None = None,
     ) -> None:
+        rate = valid_rate("check_rate", check_rate)
+        tolerance = valid_tolerance("check_tolerance", check_tolerance)
+        self._checker = Checker(rate, tolerance=tolerance) if rate else None
         if not isinstance(store, Store):
             raise ConfigError(f"the store is {quote(store)}; pass open_store(url)")
         self._model = model
@@ -91,6 +105,11 @@ class PrefixCache:
         """How often the cache could not be read or written, by reason."""
         return self._bypasses.counts
 
+    @property
+    def checks(self) -> dict[str, int]:
+        """How many hits were checked, by result: "passed" or "failed"."""
+        return {} if self._checker is None else dict(self._checker.counts)
+
     def generate(self, inputs: Mapping[str, Any], /, **options: Any) -> Generation:
         """As `model.generate(**inputs, **options)`.
 
@@ -99,6 +118,7 @@ class PrefixCache:
         arguments = present(inputs) | options
         identity = {name: arguments.pop(name) for name in IDENTITY if name in arguments}
         tensors = present({name: arguments.pop(name, None) for name in MODEL_INPUTS})
+        checker = self._checker
         try:
             support.check_call(self._model, tensors, arguments, self._waived)
             check_code(self._model, self._waived)
@@ -107,18 +127,26 @@ class PrefixCache:
             if refusal := self._self_test(from_embeds="inputs_embeds" in tensors):
                 raise IdentityError(refusal, reason="unsupported_model")
             tracker = self.engine.track(request)
+            if checker and (distrust := checker.refusal(self._source, tracker.keys)):
+                raise distrust
         except KeyEngineError as error:
-            self._bypasses.record(error)
-            return Generation(self._model.generate(**tensors, **arguments), bypass=error.reason)
+            return self._run_cold(tensors, arguments, error)
         spans = self._spans(tracker)
         loaded = self._load(spans)
         cached = end_of([spans[name] for name in loaded])
         # The last token has to run, or there would be no logits to sample from.
         hit = tiles.resume_point(found, max(0, min(cached, tracker.token_count - 1)))
-        cache = chunks.restore(self._base, list(loaded.values()), hit)
+        start = Start(list(loaded.values()), hit, hit)
+        if checker and hit and checker.samples(checker.draw(), SCHEMA):
+            call = Call(self._model, tensors, arguments, found)
+            checked = check_hit(checker, self._source, call, tracker, start.kv)
+            if checked is None:
+                return self._run_cold(tensors, arguments, suspect_entry())
+            start = checked
+        cache = chunks.restore(self._base, start.kv, start.tokens)
         arguments[support.cache_argument(self._base)] = cache
         output = self._model.generate(
-            **tiles.without_cached_tiles(tensors, found, hit), **arguments
+            **tiles.without_cached_tiles(tensors, found, start.tokens), **arguments
         )
         sequence = getattr(output, "sequences", output)[0]
         reply = sequence[tensors["input_ids"].shape[1] if "input_ids" in tensors else 0 :]
@@ -129,7 +157,17 @@ class PrefixCache:
         computed = {name: span for name, span in spans.items() if name not in loaded}
         if computed and self._is_unchanged(tensors, request):
             self._save(cache, computed)
-        return Generation(output, hit)
+        return Generation(output, start.hit_tokens)
+
+    @property
+    def _source(self) -> Source:
+        return Source(self.engine.namespace_id, SCHEMA)
+
+    def _run_cold(
+        self, tensors: Mapping[str, Any], arguments: Mapping[str, Any], cause: KeyEngineError
+    ) -> Generation:
+        self._bypasses.record(cause)
+        return Generation(self._model.generate(**tensors, **arguments), bypass=cause.reason)
 
     def _self_test(self, *, from_embeds: bool) -> str | None:
         if from_embeds not in self._verdicts:
