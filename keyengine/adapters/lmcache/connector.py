@@ -10,17 +10,23 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 
+from keyengine.adapters.lmcache import check_support
+from keyengine.adapters.lmcache.check_planner import CheckingPlanner
+from keyengine.adapters.lmcache.check_probes import Prober
 from keyengine.adapters.lmcache.grouping import Grouping
+from keyengine.adapters.lmcache.kv_groups import read_groups
 from keyengine.adapters.lmcache.planner import Planner
+from keyengine.adapters.lmcache.tier import Tier
+from keyengine.adapters.lmcache.transfers import Lookups, Policy
 from keyengine.adapters.vllm import VLLMAdapter
 from keyengine.adapters.vllm.block_events import BlockEvents, publishes_events
 from keyengine.adapters.vllm.metrics import Series, Stats
-from keyengine.adapters.vllm.options import Options
+from keyengine.adapters.vllm.options import ChecksHits, Options
 from keyengine.adapters.vllm.releases import Release
 from keyengine.config import read_settings
 
 
-class PlannedConnector(KVConnectorBase_V1):
+class PlannedConnector(KVConnectorBase_V1, ChecksHits):
     _planner: Planner  # on the scheduler's side
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any = None) -> None:
@@ -31,11 +37,37 @@ class PlannedConnector(KVConnectorBase_V1):
         self._publishes_events = publishes_events(vllm_config)
         self._failed_blocks: set[int] = set()  # the worker's side adds to it
         self._sends_empty_stats = Release.installed().stats_need_a_worker
+        if self._is_scheduler:
+            check_support.refuse_misplaced_rates()
+        self._checks_hits = Options.read(vllm_config).checks_hits and check_support.admit(
+            vllm_config, kv_cache_config, is_scheduler=self._is_scheduler
+        )
+        self._checks: CheckingPlanner | None = None  # the planner, if it is one of those
+        self._prober: Prober | None = None
 
     @property
     def adapter(self) -> VLLMAdapter:
         """On the scheduler's side: the namespace, the bypass counts and the weight-update hook."""
         return self._planner.adapter
+
+    def _start_planner(
+        self,
+        adapter: VLLMAdapter,
+        lookups: Lookups,
+        policy: Policy,
+        grouping: Grouping,
+        tier: Tier | None,
+    ) -> None:
+        parts = (adapter, lookups, policy, grouping, tier)
+        if self._checks_hits:
+            scheduler = check_support.calling_scheduler()
+            self._checks = CheckingPlanner(*parts, scheduler=scheduler, ranks=self._reporting_ranks)
+        self._planner = self._checks or Planner(*parts)
+
+    def _start_prober(self, kv_caches: dict[str, Any]) -> None:
+        if self._checks_hits:
+            groups = read_groups(self._vllm_config, self._caches)
+            self._prober = Prober(self._vllm_config, groups, self._caches.num_blocks, kv_caches)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
@@ -67,6 +99,10 @@ class PlannedConnector(KVConnectorBase_V1):
     def take_events(self) -> list[Any]:
         tier = self._planner.tier if self._is_scheduler else None
         return [] if tier is None else tier.take_events()
+
+    @property
+    def _has_checked_stores(self) -> bool:
+        return self._checks is not None and self._checks.has_stores
 
     @property
     def _reporting_ranks(self) -> int:

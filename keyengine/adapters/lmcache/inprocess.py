@@ -5,6 +5,7 @@ two ends of the socket are replaced, by ones that hash nothing.
 """
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadat
 
 from keyengine.adapters.common.spelling import those_set
 from keyengine.adapters.lmcache import stock, trials
+from keyengine.adapters.lmcache.check_probes import Probe, without_readings
+from keyengine.adapters.lmcache.check_support import refuse_ragged_chunks
 from keyengine.adapters.lmcache.connector import PlannedConnector, waived_names
 from keyengine.adapters.lmcache.figures import in_process_figures
 from keyengine.adapters.lmcache.grouping import Grouping
@@ -19,7 +22,6 @@ from keyengine.adapters.lmcache.inprocess_loads import Loader, slots_of
 from keyengine.adapters.lmcache.inprocess_lookups import InProcessLookups
 from keyengine.adapters.lmcache.inprocess_tier import InProcessTier, Moves, watch_back_ends
 from keyengine.adapters.lmcache.kv_groups import refuse_partial_kv
-from keyengine.adapters.lmcache.planner import Planner
 from keyengine.adapters.lmcache.settings import (
     PREFIX,
     refuse_shared_stages,
@@ -42,6 +44,9 @@ class _Metadata(KVConnectorMetadata):
     loads: list[Transfer]
     stores: list[Transfer]
     unpins: list[str]
+    probes: Sequence[Probe] = ()
+    # Layerwise stores are made as the layers run, and a checked hit's may come in an idle step.
+    stores_without_layers: bool = False
 
 
 class KeyEngineConnector(PlannedConnector):
@@ -55,6 +60,8 @@ class KeyEngineConnector(PlannedConnector):
         refuse_partial_kv(vllm_config, kv_cache_config)
         config = _resolved_config(vllm_config)
         settings = _checked_settings(vllm_config, config, trial)
+        if self._checks_hits:
+            refuse_ragged_chunks(config.chunk_size, self._block_size)
         if self._is_scheduler:
             adapter = VLLMAdapter(vllm_config, kv_cache_config=kv_cache_config, **settings)
             self._lmcache = stock.LMCacheConnectorV1Impl(vllm_config, role, self)
@@ -63,7 +70,7 @@ class KeyEngineConnector(PlannedConnector):
             policy = _policy(vllm_config.kv_transfer_config, config, PhasePolicy.of(adapter.engine))
             grouping = Grouping.plain(self._block_size, config.chunk_size)
             tier = self._start_tier(adapter, grouping) if self._publishes_events else None
-            self._planner = Planner(adapter, self._lookups, policy, grouping, tier)
+            self._start_planner(adapter, self._lookups, policy, grouping, tier)
         else:
             self._lmcache = stock.LMCacheConnectorV1Impl(vllm_config, role, self)
             engine = _check_started(self._lmcache.lmcache_engine)
@@ -73,6 +80,7 @@ class KeyEngineConnector(PlannedConnector):
             self._loader = Loader(self._lmcache, self._block_size)
             self._loads: list[Transfer] = []
             self._loaded: set[str] = set()
+            self._stores_without_layers = False
 
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
@@ -86,11 +94,19 @@ class KeyEngineConnector(PlannedConnector):
 
     def build_connector_meta(self, scheduler_output: Any) -> _Metadata:
         step = self._planner.step(scheduler_output)
-        return _Metadata(step.loads, step.stores, self._lookups.take_unpins())
+        metadata = _Metadata(step.loads, step.stores, self._lookups.take_unpins())
+        if self._checks is not None:
+            # A worker stores within the step, and so before any later one can refill the blocks.
+            added = self._checks.take_check_step()
+            metadata.probes = added.probes
+            metadata.stores += added.stores
+            is_idle = not scheduler_output.total_num_scheduled_tokens
+            metadata.stores_without_layers = is_idle and bool(added.stores)
+        return metadata
 
     def has_pending_push_work(self) -> bool:
-        """Keeps an idle engine stepping until its pins are gone."""
-        return self._is_scheduler and self._lookups.has_work
+        """Keeps an idle engine stepping until its pins are gone, and its stores are made."""
+        return self._is_scheduler and (self._lookups.has_work or self._has_checked_stores)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         admission = self._planner.finish(request)
@@ -98,23 +114,28 @@ class KeyEngineConnector(PlannedConnector):
 
     def update_connector_output(self, connector_output: Any) -> None:
         tier = self._planner.tier
-        if tier is not None and (moves := connector_output.kv_connector_worker_meta):
+        if tier is not None and (moves := without_readings(connector_output)):
             for placed, copies in moves.gained:
                 tier.changes.add(placed, copies)
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        self._start_prober(kv_caches)
         self._lmcache.register_kv_caches(kv_caches)
         if self._publishes_events:
             watch_back_ends(self._lmcache.lmcache_engine, self._changes)
 
-    def build_connector_worker_meta(self) -> Moves | None:
+    def build_connector_worker_meta(self) -> Any:
         gained = self._changes.take()
-        return Moves(list(gained.items())) if gained else None
+        moves = Moves(list(gained.items())) if gained else None
+        return moves if self._prober is None else self._prober.report(moves)
 
     def bind_connector_metadata(self, connector_metadata: _Metadata) -> None:
         for session in connector_metadata.unpins:
             self._lmcache.lmcache_engine.lookup_unpin(session)
         self._loads += connector_metadata.loads
+        if self._prober is not None:
+            self._prober.copy(connector_metadata.probes)
+            self._stores_without_layers = connector_metadata.stores_without_layers
         stores = [self._to_stock(store) for store in connector_metadata.stores]
         super().bind_connector_metadata(stock.LMCacheConnectorMetadata(stores))
 
@@ -130,6 +151,9 @@ class KeyEngineConnector(PlannedConnector):
         self._lmcache.save_kv_layer(layer_name, kv_layer, attn_metadata, **kwargs)
 
     def wait_for_save(self) -> None:
+        if self._stores_without_layers:
+            for name, layer in self._lmcache.kv_caches.items():
+                self._lmcache.save_kv_layer(name, layer, None)
         self._lmcache.wait_for_save()
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str] | None]:

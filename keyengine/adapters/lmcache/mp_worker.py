@@ -1,6 +1,7 @@
 """The MP connector on a worker: it carries out the scheduler's orders, and reports on them."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from keyengine.adapters.lmcache.admission import request_of_session
+from keyengine.adapters.lmcache.check_probes import Probe
 from keyengine.adapters.lmcache.grouping import Grouping
 from keyengine.adapters.lmcache.mp_clients import operation_of
 from keyengine.adapters.lmcache.mp_lanes import Lanes
@@ -32,6 +34,7 @@ class Orders(KVConnectorMetadata):
     closed: list[str]  # sessions that will store nothing more
     held: dict[str, set[str]]  # requests whose blocks wait for the stores of these sessions
     has_preempted: bool
+    probes: Sequence[Probe] = ()
 
 
 @dataclass

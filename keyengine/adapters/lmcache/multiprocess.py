@@ -4,6 +4,7 @@ The server hashes tokens, so each chunk is sent as tokens that spell its digest.
 built on LMCache's clients, and not on its connector, which cannot be imported with vLLM 0.35.
 """
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,6 +14,7 @@ from keyengine.adapters.common.spelling import those_set
 from keyengine.adapters.common.weights_watch import with_weight_version
 from keyengine.adapters.lmcache import mp_objects, trials
 from keyengine.adapters.lmcache.admission import Admission
+from keyengine.adapters.lmcache.check_probes import Probe, without_readings
 from keyengine.adapters.lmcache.connector import PlannedConnector, waived_names
 from keyengine.adapters.lmcache.figures import mp_figures
 from keyengine.adapters.lmcache.grouping import alignment_of
@@ -31,8 +33,7 @@ from keyengine.adapters.lmcache.mp_views import (
     check_states_are_dense,
     views_of,
 )
-from keyengine.adapters.lmcache.mp_worker import MPWorker, Orders, Receipts
-from keyengine.adapters.lmcache.planner import Planner
+from keyengine.adapters.lmcache.mp_worker import MPWorker, Orders
 from keyengine.adapters.lmcache.settings import review_mp
 from keyengine.adapters.lmcache.transfers import Policy, Transfer
 from keyengine.adapters.lmcache.uses import Part
@@ -146,11 +147,12 @@ class KeyEngineMPConnector(PlannedConnector):
             stores_decode=self._option("lmcache.mp.save_decode_cache", False),
         )
         self._tier = self._start_tier(adapter, undo) if self._publishes_events else None
-        self._planner = Planner(adapter, self._lookups, policy, self._grouping, self._tier)
+        self._start_planner(adapter, self._lookups, policy, self._grouping, self._tier)
         self._prefetches = self._option("lmcache.mp.eager_prefetch", False)
         self._finished: list[Admission] = []
         self._storing: dict[str, Admission] = {}
         self._closed: list[str] = []
+        self._checked: set[str] = set()  # sessions of stores that waited for a verdict
         self._pins: Pins | None = None
         self._lazy: LazyStores | None = None
 
@@ -200,6 +202,7 @@ class KeyEngineMPConnector(PlannedConnector):
                 self._end_sessions(admission)
         self._finished = []
         stores, tickets = self._stores_now(step.stores, closed, scheduler_output)
+        probes = () if self._checks is None else self._add_checks(stores, tickets)
         if self._tier is not None:
             self._tier.sent(stores)
         closed += self._closed
@@ -214,7 +217,16 @@ class KeyEngineMPConnector(PlannedConnector):
             closed=closed,
             held=held,
             has_preempted=bool(scheduler_output.preempted_req_ids),
+            probes=probes,
         )
+
+    def _add_checks(self, stores: list[Transfer], tickets: list[int | None]) -> Sequence[Probe]:
+        assert self._checks is not None and self._pins is not None
+        added = self._checks.take_check_step()
+        stores += added.stores
+        tickets += map(self._pins.pin, added.stores)
+        self._checked.update(store.session for store in added.stores)
+        return added.probes
 
     def _stores_now(
         self, planned: list[Transfer], closed: list[str], output: Any
@@ -243,9 +255,11 @@ class KeyEngineMPConnector(PlannedConnector):
         for request_id in connector_output.finished_sending or ():
             if admission := self._storing.pop(request_id, None):
                 self._end_sessions(admission)
-        if self._pins and (receipts := connector_output.kv_connector_worker_meta):
+        if self._pins and (receipts := without_readings(connector_output)):
             for store in self._pins.release(receipts.tickets):
-                if self._lazy is not None and self._lazy.take_back(store):
+                was_deferred = self._lazy is not None and self._lazy.take_back(store)
+                if was_deferred or store.session in self._checked:
+                    self._checked.discard(store.session)
                     self._lookups.end_session(store.session)
                     self._closed.append(store.session)
 
@@ -256,7 +270,8 @@ class KeyEngineMPConnector(PlannedConnector):
     def has_pending_push_work(self) -> bool:
         """Keeps an idle engine stepping."""
         tier = self._tier if self._is_scheduler else None
-        return self.has_pending_block_frees() or (tier is not None and tier.awaits_report)
+        awaits_report = tier is not None and tier.awaits_report
+        return self.has_pending_block_frees() or awaits_report or self._has_checked_stores
 
     def _end_sessions(self, admission: Admission) -> None:
         for session in admission.sessions:
@@ -280,6 +295,7 @@ class KeyEngineMPConnector(PlannedConnector):
         self._failed_requests: set[str] = set()
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        self._start_prober(kv_caches)
         views = views_of(self._vllm_config, self._caches, self._grouping, kv_caches)
         if not self._grouping.is_plain:
             self._check_server(views)
@@ -302,6 +318,8 @@ class KeyEngineMPConnector(PlannedConnector):
     def bind_connector_metadata(self, connector_metadata: Orders) -> None:
         super().bind_connector_metadata(connector_metadata)
         self._worker.take(connector_metadata)
+        if self._prober is not None:
+            self._prober.copy(connector_metadata.probes)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         self._worker.load(self._get_connector_metadata())
@@ -329,8 +347,9 @@ class KeyEngineMPConnector(PlannedConnector):
         self._failed_requests = set()
         return results
 
-    def build_connector_worker_meta(self) -> Receipts | None:
-        return self._worker.receipts()
+    def build_connector_worker_meta(self) -> Any:
+        receipts = self._worker.receipts()
+        return receipts if self._prober is None else self._prober.report(receipts)
 
 
 class KeyEngineHybridConnector(KeyEngineMPConnector, SupportsHMA):

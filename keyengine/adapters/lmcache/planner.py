@@ -29,6 +29,7 @@ from keyengine.adapters.vllm.metrics import Tally
 from keyengine.adapters.vllm.requests import lmcache_options
 from keyengine.errors import IdentityError
 from keyengine.key import KeyChain
+from keyengine.legacy.plan import Plan
 
 
 @dataclass
@@ -115,9 +116,8 @@ class Planner:
         admission.allocated_in = self._step_number
         admission.stored = dict(admission.hits)
         admission.loaded_tokens = external_tokens
-        for keys in admission.reads:
-            if self.tier is not None and keys.schema in admission.hits:
-                self.tier.looked_up(request, keys, admission.hits[keys.schema])
+        if self.tier is not None:
+            self._announce(self.tier, request, admission)
         if not external_tokens:
             admission.settle(self._lookups)
         elif external_tokens < admission.matched_tokens and not self._grouping.is_plain:
@@ -163,7 +163,7 @@ class Planner:
             self._requests[request_id] = _Tracked(request, self.adapter.track(request))
         tracked = self._requests[request_id]
         plan = tracked.keys.start(local_tokens)
-        reads = tuple(filter(len, (self._loadable(request, keys) for keys in plan.reads)))
+        reads = tuple(filter(len, self._readable(request, plan, local_tokens)))
         if reads_no_external_kv(request) or self._has_refused_options(tracked):
             reads = ()
         admission = self._admissions.get(request_id)
@@ -185,11 +185,17 @@ class Planner:
         self._admissions[request_id] = admission
         return admission
 
-    def _loadable(self, request: VLLMRequest, keys: KeyChain) -> KeyChain:
+    def _readable(self, request: VLLMRequest, plan: Plan, local_tokens: int) -> Sequence[KeyChain]:
         """The last token is computed again, and a state that has taken it in cannot go back."""
         if not self._grouping.has_state:
-            return keys
-        return keys.prefix(min(len(keys), (request.num_tokens - 1) // self._config.chunk_size))
+            return plan.reads
+        chunks = (request.num_tokens - 1) // self._config.chunk_size
+        return [keys.prefix(min(len(keys), chunks)) for keys in plan.reads]
+
+    def _announce(self, tier: Tier, request: VLLMRequest, admission: Admission) -> None:
+        for keys in admission.reads:
+            if keys.schema in admission.hits:
+                tier.looked_up(request, keys, admission.hits[keys.schema])
 
     def _advance(self, scheduled: Scheduled, output: Any) -> list[Transfer]:
         admission = self._admissions[scheduled.request_id]

@@ -92,6 +92,20 @@ class Tier(ABC):
         """Note the request's blocks in the chunks that it stores, of the tokens [start, end)."""
         self._describe(request, self._stored_chunks(keys, start, end))
 
+    def forget(self, keys: KeyChain) -> None:
+        """The engine will not load these chunks, though LMCache may hold them."""
+        for chunk in self.chunks_of(keys, slice(None)):
+            self._unconfirmed.pop(chunk, None)
+            for event in self._described.pop(chunk, {}).values():
+                for medium in self._media_of(chunk):
+                    self._withdraw(event, medium)
+
+    def forget_all(self) -> None:
+        for medium in _MEDIA:
+            self._withdraw_all(medium)
+        self._described.clear()
+        self._unconfirmed.clear()
+
     def take_events(self) -> list[Any]:
         self._follow_weights()
         changes = self.changes.take()
@@ -131,10 +145,7 @@ class Tier(ABC):
 
     def _weights_changed(self) -> None:
         """No request can hit the earlier weights' chunks, and a router would not know."""
-        for medium in _MEDIA:
-            self._withdraw_all(medium)
-        self._described.clear()
-        self._unconfirmed.clear()
+        self.forget_all()
 
     def _follow_weights(self) -> None:
         if self._weights.last_engine is not self._engine:

@@ -15,6 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
+from keyengine.adapters.common.checks import Verdict
 from keyengine.adapters.vllm.adapter import VLLMAdapter
 from keyengine.engine import KeyEngine
 
@@ -24,8 +25,27 @@ _BYPASSES = "bypasses"  # [reason, requests]
 _LOOKUPS = "lookup_seconds"
 _LOG_DROPS = "log_drops"  # requests
 _NAMES = "names"  # [phase, namespace, 1 if in use]
+_CHECKS = "checks"  # [schema, result, distance or None]
+_STOPS = "stops"  # [schema, namespace]
 
 _LOOKUP_BUCKETS = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0]
+_DISTANCE_BUCKETS = [
+    1e-5,
+    1e-4,
+    0.001,
+    0.003,
+    0.01,
+    0.02,
+    0.03,
+    0.05,
+    0.1,
+    0.15,
+    0.2,
+    0.3,
+    0.5,
+    1.0,
+]
+_FARTHEST = 10.0  # KV that is not finite would leave the histogram's sum so for good
 _registered: list[Any] = []
 
 
@@ -51,6 +71,8 @@ class Stats(KVConnectorStats):
             totals[f"keyengine hit tokens, schema {schema}"] += tokens
         for reason, requests in self.data.get(_BYPASSES, ()):
             totals[f"keyengine bypasses, {reason}"] += requests
+        for schema, result, _ in self.data.get(_CHECKS, ()):
+            totals[f"keyengine checks {result}, schema {schema}"] += 1
         summary: dict[str, int | float] = dict(totals)
         if seconds := self.data.get(_LOOKUPS):
             summary["keyengine lookups"] = len(seconds)
@@ -74,6 +96,12 @@ class Tally:
 
     def count_lookup(self, seconds: float) -> None:
         self._add(_LOOKUPS, seconds)
+
+    def count_check(self, schema: int, result: str, distance: float | None) -> None:
+        self._add(_CHECKS, [schema, result, distance and min(distance, _FARTHEST)])
+
+    def note_stop(self, schema: int, namespace: str) -> None:
+        self._add(_STOPS, [schema, namespace])
 
     def take(self) -> Stats | None:
         """It runs in every step, and most have nothing new."""
@@ -156,10 +184,33 @@ class Series(KVConnectorPromMetrics):
             multiprocess_mode="mostrecent",
         )
         _registered.extend([self._hits, self._bypasses, self._lookups, self._drops, self._names])
+        self._add_check_series(labelnames)
         for labels in per_engine_labelvalues.values():
             # A rate over a series that is absent would not read as zero.
-            self._hits.labels(*labels, "1")
-            self._hits.labels(*labels, "2")
+            for schema in ("1", "2"):
+                self._hits.labels(*labels, schema)
+                for result in Verdict:
+                    self._checks.labels(*labels, schema, result.value)
+
+    def _add_check_series(self, labelnames: list[str]) -> None:
+        self._checks = self._counter_cls(
+            name="keyengine_checks",
+            documentation="Hits that were sampled for a check, by schema and result.",
+            labelnames=[*labelnames, "schema", "result"],
+        )
+        self._distances = self._histogram_cls(
+            name="keyengine_check_distance",
+            documentation="How far a stored token's KV lay from the recomputed one's.",
+            labelnames=[*labelnames, "schema"],
+            buckets=_DISTANCE_BUCKETS,
+        )
+        self._stops = self._gauge_cls(
+            name="keyengine_check_stopped",
+            documentation="1 for entries that are out of use, since their checks kept failing.",
+            labelnames=[*labelnames, "schema", "namespace"],
+            multiprocess_mode="mostrecent",
+        )
+        _registered.extend([self._checks, self._distances, self._stops])
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         labels = self._engine_labels[engine_idx]
@@ -173,6 +224,12 @@ class Series(KVConnectorPromMetrics):
             self._drops.labels(*labels).inc(requests)
         for phase, namespace, is_in_use in transfer_stats_data.get(_NAMES, ()):
             self._names.labels(*labels, phase, namespace).set(is_in_use)
+        for schema, result, distance in transfer_stats_data.get(_CHECKS, ()):
+            self._checks.labels(*labels, str(schema), result).inc()
+            if distance is not None:
+                self._distances.labels(*labels, str(schema)).observe(distance)
+        for schema, namespace in transfer_stats_data.get(_STOPS, ()):
+            self._stops.labels(*labels, str(schema), namespace).set(1)
 
 
 def _unregister_earlier_series() -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 import msgspec
 from msgspec import Meta, Struct
 
+from keyengine.adapters.common.checks import valid_rate, valid_tolerance
 from keyengine.errors import ConfigError, unknown_name
 
 _PREFIX = "keyengine."
@@ -22,6 +23,18 @@ class Options(Struct, frozen=True):
     trust_new_adapters: bool = False
     separate_object_groups: bool = False  # the MP server's flag of that name
     try_lmcache: str | None = None  # a release that is newer than the tested ones
+    check_rate: float = 0.0
+    legacy_check_rate: float | None = None  # by default, `check_rate`
+    check_tolerance: float | None = None
+
+    def __post_init__(self) -> None:
+        valid_rate(f"{_PREFIX}check_rate", self.check_rate)
+        valid_rate(f"{_PREFIX}legacy_check_rate", self.legacy_check_rate or 0)
+        valid_tolerance(f"{_PREFIX}check_tolerance", self.check_tolerance)
+
+    @property
+    def checks_hits(self) -> bool:
+        return bool(self.check_rate or self.legacy_check_rate)
 
     @classmethod
     def read(cls, vllm_config: Any) -> Self:
@@ -40,6 +53,25 @@ class Options(Struct, frozen=True):
             has_connector = vllm_config.kv_transfer_config is not None
             table = "kv_connector_extra_config" if has_connector else "additional_config"
             raise ConfigError(f"{table} is not valid: {problem}") from None
+
+
+class ChecksHits:
+    """Marks a connector that acts on `keyengine.check_rate`."""
+
+
+def refuse_ignored_checks(vllm_config: Any) -> None:
+    """An operator who asks for checks must not believe that they run where they do not."""
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    transfer = vllm_config.kv_transfer_config
+    if transfer is None or not issubclass(
+        KVConnectorFactory.get_connector_class(transfer), ChecksHits
+    ):
+        raise ConfigError(
+            "only keyengine's LMCache connectors check their hits; remove keyengine.check_rate "
+            "and keyengine.legacy_check_rate",
+            reason="check_rate",
+        )
 
 
 def _entries(vllm_config: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from weakref import ref
 from keyengine.adapters.common.bypass import Bypasses
 from keyengine.adapters.vllm.engine_core import EngineCoreLink
 from keyengine.adapters.vllm.interface import VLLMRequest
-from keyengine.adapters.vllm.options import Options
+from keyengine.adapters.vllm.options import Options, refuse_ignored_checks
 from keyengine.adapters.vllm.publisher import Publisher
 from keyengine.adapters.vllm.releases import Release
 from keyengine.adapters.vllm.screening import Screen
@@ -31,6 +31,8 @@ _made: ContextVar["list[SchedulerState] | None"] = ContextVar("keyengine_states"
 
 class SchedulerState:
     def __init__(self, vllm_config: Any, engine: KeyEngine, options: Options) -> None:
+        if options.checks_hits:
+            refuse_ignored_checks(vllm_config)
         self.options = options
         self.release = Release.installed()
         self.marks_uuids = not self.release.marks_client_uuids  # since vLLM does not

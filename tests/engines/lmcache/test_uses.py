@@ -29,6 +29,7 @@ NAMESAKES = {
     *("block_ids", "clear", "data_ptr", "device_type", "end", "get", "get_num_new_matched_tokens"),
     *("kv_connector_extra_config", "mla_only", "name", "num_tokens", "pin", "register", "remove"),
     *("req_id", "request_id", "role", "store", "tensor", "to_dict"),
+    *("dtype", "kv_cache_manager", "running", "vllm_config"),
 }
 
 
