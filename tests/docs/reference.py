@@ -32,6 +32,7 @@ _DROP_INS = {
 _MADE_BY_THE_LIBRARY = {"Context", "Keys", "LegacyKeys", "RequestKeys", "Tracker"}
 _NOT_PUBLIC = {"VLLMAdapter.shared"}
 _WITHOUT_DOCSTRING = {
+    "CHUNK_LAYOUT": "The `[layout]` of `PrefixCache`'s chunks, for a connector that shares them.",
     "CopyOutcome": 'What `Store.copy` did. "gone": the source was evicted or rewritten meanwhile.',
     "Generation": "The model's `output`, the tokens that were loaded, and the reason for a bypass.",
 }
