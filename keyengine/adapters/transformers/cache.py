@@ -213,7 +213,7 @@ class PrefixCache:
             for name in names:
                 if (payload := self._store.get(name)) is None:
                     break
-                loaded[name] = chunks.decode(name, payload)
+                loaded[name] = chunks.decode_chunk(name, payload)
         except StoreError as error:
             self._bypasses.record(error)
         return loaded
@@ -223,6 +223,6 @@ class PrefixCache:
         try:
             for name, (start, end) in spans.items():
                 if end <= cache.get_seq_length():
-                    self._store.put(name, chunks.encode(name, kv, start, end))
+                    self._store.put(name, chunks.encode_chunk(name, kv, start, end))
         except StoreError as error:
             self._bypasses.record(error)

@@ -16,7 +16,8 @@ _CHECKSUM = "checksum"
 KV: TypeAlias = Sequence[tuple[Any, Any]]
 
 
-def encode(name: str, kv: KV, start: int, end: int) -> bytes:
+def encode_chunk(name: str, kv: KV, start: int, end: int) -> bytes:
+    """The payload that `PrefixCache` stores under `name` for those tokens of `kv`."""
     import torch
     from safetensors.torch import save
 
@@ -29,7 +30,8 @@ def encode(name: str, kv: KV, start: int, end: int) -> bytes:
     return bytes(save(tensors | {_CHECKSUM: checksum}))
 
 
-def decode(name: str, payload: bytes) -> KV:
+def decode_chunk(name: str, payload: bytes) -> KV:
+    """A payload's KV. Raises `StoreError` if it is damaged, or was made for another name."""
     from safetensors import SafetensorError
     from safetensors.torch import load
 

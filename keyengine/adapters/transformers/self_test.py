@@ -104,9 +104,10 @@ class _SelfTest:
         # A caller may give no mask, and generate must then still skip the loaded tokens.
         if loaded is None:
             inputs["attention_mask"] = torch.ones_like(prompt)
-        stored = (
-            [] if loaded is None else [chunks.decode("", chunks.encode("", loaded, 0, _LOADED))]
-        )
+        stored = []
+        if loaded is not None:
+            payload = chunks.encode_chunk("", loaded, 0, _LOADED)
+            stored.append(chunks.decode_chunk("", payload))
         cache = chunks.restore(model, stored, _LOADED if stored else 0)
         output = model.generate(
             **inputs,
