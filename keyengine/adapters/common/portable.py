@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from keyengine.adapters.common import hf_config as hf
-from keyengine.adapters.common.config_file import Comparison, compare, is_section
+from keyengine.adapters.common.config_file import Comparison, Edits, compare, is_section
 from keyengine.adapters.common.portable_table import (
     LEFT_OUT,
     ROPE_FIELDS,
+    ROPE_TABLES,
     config_table,
     merged_rope,
 )
@@ -32,6 +33,8 @@ _SHARED_ROPE_OPTIONS = {
 _DISPUTED_ROPE_OPTIONS = (
     *("apply_yarn_scaling", "attention_factor", "attn_factor", "extrapolation_factor"),
 )
+# Some releases of vLLM read these only in the code of models with latent attention.
+_LATENT_ROPE_OPTIONS = ("mscale", "mscale_all_dim")
 
 
 class SharedModel(NamedTuple):
@@ -58,12 +61,10 @@ def describe(
     given = AS_TABLES.plain(hf.as_mapping(hf_config))
     comparison = compare(hf_config, source) or Comparison(_as_saved(hf_config), given, {})
     language = hf.language_path(given)
-    shared_paths = {(*language, name) for name in (*ROPE_FIELDS, *_SHARED_NUMBERS)}
     edits = comparison.edits
     if overrides is not None:
-        asked = dict(_overridden(AS_TABLES.plain(overrides), comparison.original, ()))
-        edits = {path: value for path, value in asked.items() if path not in shared_paths}
-        edits |= {path: value for path, value in comparison.edits.items() if path in shared_paths}
+        asked = dict(_overridden(AS_TABLES.plain(overrides), hf_config, comparison.original, ()))
+        edits = _asked_edits(asked, comparison.edits, given)
     fields, shared = _with_shared_edits(comparison, given)
     # As text, since an entry that is zero or false would be left out.
     own: dict[str, Any] = {
@@ -90,13 +91,26 @@ def _as_saved(hf_config: Any) -> Mapping[str, Any]:
 
 
 def _overridden(
-    overrides: Mapping[str, Any], original: Mapping[str, Any], path: tuple[str, ...]
+    overrides: Mapping[str, Any], config: Any, original: Mapping[str, Any], path: tuple[str, ...]
 ) -> Iterator[tuple[tuple[str, ...], Any]]:
     for name, value in overrides.items():
-        if isinstance(value, Mapping) and is_section(original.get(name), name):
-            yield from _overridden(value, original[name], (*path, name))
+        part = getattr(config, name, None)
+        # A plain table may be replaced whole, which also drops the entries that are not named.
+        is_merged = isinstance(value, Mapping) and hasattr(part, "to_dict")
+        if is_merged and is_section(original.get(name), name):
+            yield from _overridden(value, part, original[name], (*path, name))
         elif name not in original or value != original[name]:
             yield (*path, name), value
+
+
+def _asked_edits(asked: Edits, found: Edits, given: Mapping[str, Any]) -> Edits:
+    """What was asked for, but with the shared fields as the config really has them."""
+    language = hf.language_path(given)
+    shared = {(*language, name) for name in (*ROPE_FIELDS, *_SHARED_NUMBERS)}
+    # A name that the config lacks may be an alias, whose edit shows under some other field.
+    held = {(*language, name) for name in (*ROPE_TABLES, *hf.language_sections(given)[-1])}
+    edits = {path: value for path, value in asked.items() if path not in shared & held}
+    return edits | {path: value for path, value in found.items() if path in shared}
 
 
 def _with_shared_edits(
@@ -144,16 +158,25 @@ def _is_read_alike(rope: Mapping[str, Any], old_rope: Mapping[str, Any]) -> bool
 def _is_rope_disputed(given: Mapping[str, Any]) -> bool:
     if hf.rope_types(given) & hf.LENGTH_DEPENDENT_ROPES:
         return True
-    if merged_rope(hf.language_sections(given)[-1]) is None:
+    language = hf.language_sections(given)[-1]
+    if merged_rope(language) is None:
         return True
     rope = hf.rope_of(given)
-    for table in (rope, *(value for value in rope.values() if isinstance(value, Mapping))):
-        options = _SHARED_ROPE_OPTIONS.get(str(table.get("rope_type")), ())
-        # An engine may take its own limit for the length that is not given.
-        lacks_length = _ORIGINAL_LENGTH in options and not table.get(_ORIGINAL_LENGTH)
-        if lacks_length or any(table.get(name) is not None for name in _DISPUTED_ROPE_OPTIONS):
-            return True
-    return False
+    tables = (rope, *(value for value in rope.values() if isinstance(value, Mapping)))
+    has_latent_attention = bool(language.get("kv_lora_rank"))
+    return any(_is_table_disputed(table, has_latent_attention) for table in tables)
+
+
+def _is_table_disputed(table: Mapping[str, Any], has_latent_attention: bool) -> bool:
+    kind = str(table.get("rope_type"))
+    # An engine may take its own limit for the length that is not given.
+    if _ORIGINAL_LENGTH in _SHARED_ROPE_OPTIONS.get(kind, ()) and not table.get(_ORIGINAL_LENGTH):
+        return True
+    # vLLM has put a multiple of that length into the frequencies of M-RoPE.
+    if kind == "yarn" and "mrope_section" in table:
+        return True
+    disputed = _DISPUTED_ROPE_OPTIONS + (() if has_latent_attention else _LATENT_ROPE_OPTIONS)
+    return any(table.get(name) is not None for name in disputed)
 
 
 def _quant_method(fields: Mapping[str, Any]) -> object:

@@ -22,8 +22,8 @@ LEFT_OUT = frozenset(
         *("tie_last_hidden_states", "torch_dtype", "transformers_version", "use_cache"),
     }
 )
-_ROPE_TABLES = ("rope_parameters", "rope_scaling")
-ROPE_FIELDS = (*_ROPE_TABLES, "rope_theta", "partial_rotary_factor")
+ROPE_TABLES = ("rope_parameters", "rope_scaling")
+ROPE_FIELDS = (*ROPE_TABLES, "rope_theta", "partial_rotary_factor")
 # What transformers adds when it saves an older file again.
 _USUAL = {
     "attention_bias": False,
@@ -50,7 +50,7 @@ def config_table(section: Mapping[str, Any]) -> dict[str, Any]:
 def merged_rope(section: Mapping[str, Any]) -> dict[str, Any] | None:
     """A section's RoPE as one table. None if its spellings disagree, since readers then do too."""
     stated = {name: section[name] for name in ROPE_FIELDS if section.get(name) is not None}
-    tables = [stated.pop(name) for name in _ROPE_TABLES if name in stated] or [{}]
+    tables = [stated.pop(name) for name in ROPE_TABLES if name in stated] or [{}]
     if tables[0] != tables[-1] or not isinstance(tables[0], Mapping):
         return None
     rope = {name: value for name, value in tables[0].items() if value is not None}

@@ -9,7 +9,7 @@ from keyengine.adapters.common import hf_config as hf
 from keyengine.adapters.common.carrier import CARRIER_SETTINGS
 from keyengine.adapters.common.causality import check_causal
 from keyengine.adapters.common.census import Census, Group, Kind, Role
-from keyengine.adapters.common.config_file import Edits, origin_of
+from keyengine.adapters.common.config_file import Edits, compare, origin_of
 from keyengine.adapters.common.namespace import NamespaceBuilder
 from keyengine.adapters.common.portable import describe
 from keyengine.adapters.common.revision import under_hub_name
@@ -54,6 +54,8 @@ def _make_portable(builder: NamespaceBuilder, hf_config: Any) -> None:
     source = None if is_file else origin_of(hf_config, named.model, named.revision)
     if named.kv_dtype not in _UNQUANTIZED:
         builder.add_to_namespace(quantized_kv=[named.kv_dtype, hf.dtype_of(hf_config)])
+    elif (comparison := compare(hf_config, source)) and _is_dtype_edited(comparison.edits):
+        builder.add_to_namespace(dtype=_unless_the_kvs(hf.dtype_of(hf_config), named))
     # A program that passes on another engine's media ids says whose they are.
     owner = named.producer.get("mm_hash", {}).get("engine")
     builder.make_portable("sdk", describe(hf_config, source), media_owner=owner)
@@ -65,8 +67,12 @@ def _add_model(builder: NamespaceBuilder, hf_config: Any) -> None:
     changed = edits(hf_config, untouched.model, untouched.revision)
     for path, value in _not_yet_keyed(changed, untouched).items():
         _add_edit(builder, path, value)
-    if any(path[-1] in _DTYPE_FIELDS for path in changed):
+    if _is_dtype_edited(changed):
         builder.add_to_namespace(dtype=_unless_the_kvs(hf.dtype_of(hf_config), untouched))
+
+
+def _is_dtype_edited(changed: Edits) -> bool:
+    return any(path[-1] in _DTYPE_FIELDS for path in changed)
 
 
 def _warn_of_rope_by_length(hf_config: Any, config: Config) -> None:

@@ -22,6 +22,16 @@ NAMED = {"model": MODEL, "revision": COMMIT}
 PORTABLE = {"portable": True, "chunk_size": CHUNK}
 YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 1024}
 WITH_BASE = YARN | {"rope_theta": 10000.0}
+# Its class keeps num_hidden_layers as n_layer.
+GPT2 = {
+    "architectures": ["GPT2LMHeadModel"],
+    "model_type": "gpt2",
+    "n_embd": 256,
+    "n_head": 4,
+    "n_layer": 2,
+    "n_positions": 2048,
+    "torch_dtype": "bfloat16",
+}
 # The vector that each override of the plain model must reach.
 SHARED_OVERRIDES = [
     ("llama", {"rms_norm_eps": LLAMA["rms_norm_eps"], "use_cache": False}),
@@ -153,6 +163,18 @@ class Suite:
     def test_an_edited_config_file_counts_under_the_same_revision(self, copy_of):
         edited = copy_of(LLAMA | {"attention_bias": True})
         assert self.text_digests(edited) != VECTORS["llama"]["digests"]
+
+    def test_an_override_under_a_field_s_other_name_counts(self, copy_of):
+        folder = copy_of(GPT2)
+        plain, cut = (
+            self.text_digests(folder, overrides=each) for each in (None, {"num_hidden_layers": 1})
+        )
+        assert plain != cut
+
+    def test_an_override_that_may_drop_a_table_s_entries_counts(self, copy_of):
+        folder = copy_of(LLAMA | {"mixer_config": {"heads": 2, "scale": 0.5}})
+        overrides = [None, {"mixer_config": {"heads": 2}}, {"mixer_config": {}}]
+        assert len({self.text_digests(folder, overrides=each)[0] for each in overrides}) == 3
 
     def test_it_is_off_unless_asked_for(self, folder):
         config = self.start(folder, NAMED | {"chunk_size": CHUNK}).config

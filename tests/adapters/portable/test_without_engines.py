@@ -5,7 +5,7 @@ import os
 import pytest
 
 from adapters.builders import llm_request, sdk_request
-from adapters.portable.suite import NAMED, PORTABLE, Suite, read_config
+from adapters.portable.suite import NAMED, PORTABLE, YARN, Suite, read_config
 from adapters.portable.vectors import CHUNK, LLAMA, TEXT, VECTORS, digests, pinned_engine
 from adapters.test_trtllm_settings import llm_args
 from keyengine import ConfigError, KeyEngine, LoRA, Media, adapter_digest
@@ -46,6 +46,24 @@ class TestSDK(Suite):
     def test_two_spellings_of_rope_that_disagree_are_not_shared(self):
         fields = LLAMA | {"rope_parameters": {"rope_theta": 500000.0}}
         assert sdk.to_config(fields, PORTABLE | NAMED).namespace["engine"] == "sdk"
+
+    def test_a_model_that_computes_in_another_dtype_than_its_kv_is_not_shared(self, folder):
+        settings = PORTABLE | NAMED | {"kv_dtype": "bfloat16"}
+        assert self.text_digests(folder, settings) == VECTORS["llama"]["digests"]
+        wide, half = (self.start(folder, settings, dtype=each) for each in ("float32", "float16"))
+        assert wide.namespace_id != half.namespace_id and wide.config.namespace["engine"] == "sdk"
+
+    @pytest.mark.parametrize(
+        ("options", "fields", "owner"),
+        [
+            ({"mrope_section": [8, 12, 12]}, {}, "sdk"),
+            ({"mscale": 1.0, "mscale_all_dim": 1.0}, {}, "sdk"),
+            ({"mscale": 1.0, "mscale_all_dim": 1.0}, {"kv_lora_rank": 512}, None),
+        ],
+    )
+    def test_yarn_is_shared_only_where_all_engines_read_it_alike(self, options, fields, owner):
+        config = LLAMA | fields | {"rope_scaling": YARN | options}
+        assert sdk.to_config(config, PORTABLE | NAMED).namespace.get("engine") == owner
 
     def test_it_may_say_whose_media_ids_it_passes_on(self):
         producer = {"mm_hash": {"engine": "vllm", "trust_uuids": True}}
