@@ -111,7 +111,8 @@ def vllm() -> Iterator[Row]:
         digests_of(array("i", PROMPT), CHUNK_16),
         {f"vLLM {version('vllm')}": lambda: hasher(theirs)},
         goal=25,
-        note="vLLM hashes its request's list with SHA-256, and returns a list of digests.",
+        note="vLLM hashes its request's list with SHA-256, and returns a list of digests. Each key "
+        "waits for the one before, so the latency of two blocks of SHA-256 bounds keyengine here.",
         seconds=3,
     )
 

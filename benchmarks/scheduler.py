@@ -57,7 +57,7 @@ def arrivals(folder: Path) -> Iterator[Row]:
         "the request's fields, looks for placeholders, and hashes. LMCache hashes a ready list.",
     )
     yield against_lmcache(
-        "the same with a salt, a LoRA and an image",
+        "a vLLM request of 2,048 tokens with a salt, a LoRA and an image, to its plan",
         build_request(prompt(200, ("a photo", 576), 1272, cache_salt="acme"), lora=lora),
         None,
         "keyengine also lists the LoRA's folder and reads the state of its two files. LMCache "

@@ -67,7 +67,7 @@ def many_tags(count):
 
 
 WHOLE = {
-    "key tokens": lambda n: keyed(engine_with(), list(range(100 * n))),
+    "key tokens, by the hundred": lambda n: keyed(engine_with(), list(range(100 * n))),
     "key media": lambda n: keyed(engine_with(), [IMAGE] * 4 * n, mm=in_a_row(n)),
     "key segments, each with an image": lambda n: keyed(
         engine_with(**SEGMENTS), [1, 1, 1, SEPARATOR] * n, mm=in_a_row(n)
