@@ -130,9 +130,8 @@ class Seaweed:
         return [item["Key"] for page in pages for item in page.get("Contents", ())]
 
     def flush(self):
-        keys = self.keys()
-        for at in range(0, len(keys), 1000):
-            objects = [{"Key": key} for key in keys[at : at + 1000]]
+        while keys := self.keys():  # its listing can end early
+            objects = [{"Key": key} for key in keys[:1000]]
             self.client.delete_objects(Bucket=self.bucket, Delete={"Objects": objects})
 
     def kill(self):

@@ -15,7 +15,7 @@ from keyengine.stores.s3_copy import Copier
 from keyengine.stores.s3_lease import Lease
 from keyengine.stores.s3_link import Backoff, S3Refusal
 from keyengine.stores.s3_names import FLAT, OWN_PREFIX, form_of, object_key, recognise_object
-from keyengine.stores.s3_objects import Found
+from keyengine.stores.s3_objects import Found, may_go_on
 from keyengine.stores.s3_reader import S3Reader
 from keyengine.targets import StoredName
 
@@ -54,9 +54,12 @@ class S3Store(S3Reader, Store):
             while True:
                 page = self._link.call("list_objects_v2", Prefix=prefix, **position)
                 yield page.get("Contents", [])
-                if not page["IsTruncated"]:
+                if page["IsTruncated"]:
+                    position = {"ContinuationToken": page["NextContinuationToken"]}
+                elif may_go_on(page) and not self._is_directory_bucket:
+                    position = {"StartAfter": page["Contents"][-1]["Key"]}
+                else:
                     return
-                position = {"ContinuationToken": page["NextContinuationToken"]}
 
     def describe(self, batch: list[_Listed]) -> list[tuple[Entry, StoredName | None]]:
         described = []

@@ -1,4 +1,4 @@
-"""What S3 says of one object."""
+"""What S3 says of its objects."""
 
 from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from keyengine.stores.s3_link import S3Link, S3Refusal
 # its source's in this field of its metadata.
 SOURCE_ETAG = "keyengine-source-etag"
 _LONGEST_FILE_NAME = 255
+_HALF_A_PAGE = 500
 
 
 class Found(NamedTuple):
@@ -58,3 +59,8 @@ def age_of(reply: dict[str, Any]) -> float:
         return 0
     age: float = parsedate_to_datetime(date).timestamp() - reply["LastModified"].timestamp()
     return max(age - 1, 0)  # both times are cut to a second
+
+
+def may_go_on(page: dict[str, Any]) -> bool:
+    """SeaweedFS counts emptied folders towards a page, and then calls a long one the last."""
+    return bool(page["IsTruncated"]) or len(page.get("Contents", ())) >= _HALF_A_PAGE

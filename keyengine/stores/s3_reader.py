@@ -10,7 +10,7 @@ from keyengine.key import SCHEMA
 from keyengine.stores.reader import Entry, StoreReader
 from keyengine.stores.s3_link import S3Link
 from keyengine.stores.s3_names import can_be_a_key, form_of, has_a_lookalike, object_key
-from keyengine.stores.s3_objects import Found, head
+from keyengine.stores.s3_objects import Found, head, may_go_on
 from keyengine.stores.s3_url import parse_s3_url
 
 _HEADS_FOR_A_PAGE = 32  # about what a full page of a listing costs us
@@ -70,7 +70,7 @@ class S3Reader(StoreReader):
         while len(keys) - done >= _HEADS_FOR_A_PAGE:
             page = self._link.call("list_objects_v2", Prefix=prefix, StartAfter=keys[done][:-1])
             listed = {item["Key"]: item for item in page.get("Contents", ())}
-            end = bisect_right(keys, max(listed, default="")) if page["IsTruncated"] else len(keys)
+            end = bisect_right(keys, max(listed, default="")) if may_go_on(page) else len(keys)
             for key in keys[done:end]:
                 yield key, Found.of_listed(listed[key]) if key in listed else None
             if end - done < _HEADS_FOR_A_PAGE:

@@ -105,6 +105,19 @@ def test_many_names_are_listed_and_few_are_asked_for(s3_server, proxy):
     assert requests_of(lambda: lookup(engine, store, [other]), Hit()) == {"HEAD": 5}
 
 
+def test_emptied_folders_do_not_cut_a_listing_short(s3_server):
+    """They fill places in SeaweedFS's page, which then claims to be the last."""
+    names = make_engine(chunk_size=8).keys(Request(range(8 * 1050), cache_salt="acme")).texts()
+    gone = ["a/gone", "b/gone"]
+    StockWriter(s3_server.url, "mp").write(dict.fromkeys(names + gone, b"kv"))
+    objects = [{"Key": key} for key in gone]
+    s3_server.client.delete_objects(Bucket=s3_server.bucket, Delete={"Objects": objects})
+    store = open_store(s3_server.url)
+    assert sorted(entry.name for entry, _ in store.scan()) == sorted(names)
+    erase(store, salt="acme")
+    assert not any(store.contains(names))
+
+
 @pytest.mark.parametrize(
     "fault", [error(503, "SlowDown"), error(409, "ConditionalRequestConflict")], ids=["503", "409"]
 )
