@@ -6,6 +6,7 @@ import subprocess
 import threading
 import time
 from collections import Counter
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -227,7 +228,8 @@ def test_no_input_is_no_success():
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_does_not_pass_for_a_whole_one(server, stop):
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen(command("convert", *server.flags), **pipes) as process:
+    heed = partial(signal.signal, stop, signal.SIG_DFL)  # a shell's background job ignores SIGINT
+    with subprocess.Popen(command("convert", *server.flags), preexec_fn=heed, **pipes) as process:
         process.stdin.write(chats(1).encode())
         process.stdin.flush()
         wait_until(lambda: server.calls, "the first call")

@@ -356,4 +356,5 @@ def test_the_machine_catches_a_migration_in_which(monkeypatch, fault):
     patch, rules = FAULTS[fault]
     monkeypatch.setattr(*patch)
     with pytest.raises(AssertionError, match="a wrong hit|an erased tenant is back|a silent loss"):
-        run_fleet(600, with_only(*rules), steps=3)
+        # It stops at the first catch. The rarest fault shows about once in 700 examples.
+        run_fleet(10_000, with_only(*rules), steps=3)
