@@ -43,30 +43,82 @@ static Py_ssize_t count_commas(const uint8_t *at, const uint8_t *end) {
     return count;
 }
 
-/* Reads the `count` numbers between the brackets, where `end` is the closing one. */
-static int pack_numbers(const uint8_t *at, const uint8_t *end, Py_ssize_t count, uint8_t *out) {
-    for (Py_ssize_t i = 0; i < count; i++) {
-        uint32_t small = 0;
-        int used = end - at >= 8 && i + 1 < count ? short_number(at, &small) : 0;
-        if (used) {
-            store_token(out + 4 * i, small);
-            at = skip_blanks(at + used, end);
-            continue;
-        }
-        const uint8_t *first = at = skip_blanks(at, end);
-        uint64_t token = 0;
-        /* The closing bracket ends a run of digits, so this needs no other bound. */
-        while ((uint8_t)(*at - '0') < 10)
-            token = token * 10 + (uint8_t)(*at++ - '0');
-        Py_ssize_t digits = at - first;
-        if (UNLIKELY(!digits || digits > 10 || token > UINT32_MAX || (digits > 1 && *first == '0')))
-            return 0;
-        store_token(out + 4 * i, (uint32_t)token);
-        at = skip_blanks(at, end);
-        if (UNLIKELY(i + 1 < count ? *at++ != ',' : at != end))
+/* The `count` numbers from `at` to `end`, which is a comma or the closing bracket. */
+typedef struct {
+    const uint8_t *at, *end;
+    Py_ssize_t count;
+    uint8_t *out;
+} numbers;
+
+static numbers numbers_between(const uint8_t *at, const uint8_t *end) {
+    return (numbers){at, end, 1 + count_commas(at, end), NULL};
+}
+
+static inline int pack_short_number(numbers *left) {
+    uint32_t token = 0;
+    int used = left->end - left->at >= 8 ? short_number(left->at, &token) : 0;
+    if (UNLIKELY(!used))
+        return 0;
+    store_token(left->out, token);
+    left->out += 4;
+    left->count--;
+    left->at += used;
+    if (*left->at == ' ')
+        left->at++;
+    return 1;
+}
+
+static int pack_any_number(numbers *left) {
+    const uint8_t *first = skip_blanks(left->at, left->end), *at = first;
+    uint64_t token = 0;
+    /* The end is no digit, so this needs no other bound. */
+    while ((uint8_t)(*at - '0') < 10)
+        token = token * 10 + (uint8_t)(*at++ - '0');
+    Py_ssize_t digits = at - first;
+    if (!digits || digits > 10 || token > UINT32_MAX || (digits > 1 && *first == '0'))
+        return 0;
+    store_token(left->out, (uint32_t)token);
+    left->out += 4;
+    at = skip_blanks(at, left->end);
+    if (!--left->count)
+        return at == left->end;
+    left->at = skip_blanks(at + 1, left->end);
+    return *at == ',';
+}
+
+/* A number's place follows from the one before, so two runs at once keep the CPU busier. */
+static int pack_runs(numbers first, numbers second) {
+    while (first.count && second.count) {
+        numbers one = first, other = second; /* copies that can stay in registers */
+        while (pack_short_number(&one) && pack_short_number(&other))
+            ;
+        first = one;
+        second = other;
+        if (!pack_any_number(&first) || !pack_any_number(&second))
             return 0;
     }
+    for (numbers *left = first.count ? &first : &second; left->count;)
+        if (!pack_short_number(left) && !pack_any_number(left))
+            return 0;
     return 1;
+}
+
+/* `at` follows the opening bracket, and `end` is the closing one. */
+static PyObject *pack_array(const uint8_t *at, const uint8_t *end) {
+    if (skip_blanks(at, end) == end)
+        return PyBytes_FromStringAndSize(NULL, 0);
+    const uint8_t *middle = at + (end - at) / 2;
+    const uint8_t *comma = memchr(middle, ',', (size_t)(end - middle));
+    numbers first = numbers_between(at, comma ? comma : end);
+    numbers second = comma ? numbers_between(comma + 1, end) : (numbers){end, end, 0, NULL};
+    PyObject *packed = PyBytes_FromStringAndSize(NULL, 4 * (first.count + second.count));
+    if (!packed)
+        return NULL;
+    first.out = (uint8_t *)PyBytes_AS_STRING(packed);
+    second.out = first.out + 4 * first.count;
+    if (!pack_runs(first, second))
+        Py_SETREF(packed, Py_NewRef(Py_None));
+    return packed;
 }
 
 PyObject *ke_pack_json(PyObject *Py_UNUSED(module), PyObject *source) {
@@ -74,17 +126,9 @@ PyObject *ke_pack_json(PyObject *Py_UNUSED(module), PyObject *source) {
     if (PyObject_GetBuffer(source, &view, PyBUF_SIMPLE) < 0)
         return NULL;
     const uint8_t *text = view.buf;
-    PyObject *packed;
-    if (view.len < 2 || view.len > PY_SSIZE_T_MAX / 4 ||
-        *text != '[' || text[view.len - 1] != ']') {
-        packed = Py_NewRef(Py_None);
-    } else {
-        const uint8_t *end = text + view.len - 1;
-        Py_ssize_t count = (skip_blanks(text + 1, end) != end) + count_commas(text, end);
-        packed = PyBytes_FromStringAndSize(NULL, 4 * count);
-        if (packed && !pack_numbers(text + 1, end, count, (uint8_t *)PyBytes_AS_STRING(packed)))
-            Py_SETREF(packed, Py_NewRef(Py_None));
-    }
+    int is_array = view.len >= 2 && view.len <= PY_SSIZE_T_MAX / 4 && *text == '[' &&
+                   text[view.len - 1] == ']';
+    PyObject *packed = is_array ? pack_array(text + 1, text + view.len - 1) : Py_NewRef(Py_None);
     PyBuffer_Release(&view);
     return packed;
 }

@@ -33,3 +33,15 @@ def test_any_byte_at_any_place_is_read_as_json_reads_it():
         text = sound[:place] + bytes([byte]) + sound[place + 1 :]
         expected = None if b"-" in text else packed_by_json(text)  # "-0" is left to Python
         assert native.pack_json(text) == expected, text
+
+
+def test_a_fault_in_either_half_of_a_list_is_refused():
+    rng = random.Random(1)
+    sound = ["0", "7", "150000", " 42", "1234567", "4294967295", "\n3 "]
+    odd = ["", " ", "01", "1 2", "4294967296", "1.0", "x"]
+    for _ in range(20_000):
+        items = rng.choices(sound, k=rng.randrange(14))
+        if rng.random() < 0.5:
+            items.insert(rng.randint(0, len(items)), rng.choice(odd))
+        text = f"[{rng.choice([',', ', ']).join(items)}]".encode()
+        assert native.pack_json(text) == packed_by_json(text), text
