@@ -16,12 +16,13 @@ from keyengine.key import MAX_SHARD_NUMBER
 _DTYPE_SPELLINGS = {"float16": "half", "float32": "float", "float64": "double"}
 _DTYPES = r"half|bfloat16|float|double|u?int8|int16|int32|int64|bool|fp8_e[0-9a-z]+"
 _DECIMAL = "0|[1-9][0-9]{0,4}"
+NUMBER_HASH = "0|-?[1-9a-f][0-9a-f]{0,63}"
 _MP = re.compile(
-    r"([^@]+)@([0-9a-f]{4})\2@(0|[1-9a-f][0-9a-f]{0,3})@((?:[0-9a-f]{2}){8,32})"
+    r"([^@]++)@([0-9a-f]{4})\2@(0|[1-9a-f][0-9a-f]{0,3})@((?:[0-9a-f]{2}){8,32})"
     r"(?:@([^@/\\\0\ud800-\udfff]{1,128}))?"
 )
 _IN_PROCESS = re.compile(
-    rf"([^@]+(?:@[^@]*)*?)@({_DECIMAL})@({_DECIMAL})@(0|-?[1-9a-f][0-9a-f]{{0,63}})@({_DTYPES})"
+    rf"([^@]+(?:@[^@]*)*?)@({_DECIMAL})@({_DECIMAL})@({NUMBER_HASH})@({_DTYPES})"
     rf"(?:@({_DECIMAL}))?(@[^@]*%.*)?",
     re.DOTALL,
 )
@@ -34,7 +35,7 @@ def dtype_spelling(canonical: str) -> str:
     return _DTYPE_SPELLINGS.get(canonical, canonical.replace("float8_", "fp8_"))
 
 
-class LMCacheScope(Struct, frozen=True):
+class LMCacheScope(Struct, frozen=True, cache_hash=True):
     """All of an LMCache key but its hash. `dtype` is None on the MP path, which has none."""
 
     model: str
@@ -109,18 +110,13 @@ def through_file_name(text: str) -> str:
     return text.replace("/", "-SEP-").replace("-SEP-", "/")
 
 
-def _match_mp(text: str) -> re.Match[str] | None:
-    # Only an MP name has 8 characters between its first two "@", and that is quick to see.
-    return _MP.fullmatch(text) if text.startswith("@", text.find("@") + 9) else None
-
-
 def is_mp_name(text: str) -> bool:
-    return _match_mp(text) is not None
+    return _MP.fullmatch(text) is not None
 
 
 def parse(text: str) -> tuple[LMCacheScope, int | bytes] | None:
     """The scope and hash of an LMCache key string, or None if it is not one."""
-    if match := _match_mp(text):
+    if match := _MP.fullmatch(text):
         return _mp_scope(*match.group(1, 2, 3, 5)), bytes.fromhex(match[4])
     if match := _IN_PROCESS.fullmatch(text):
         return _in_process_scope(*match.group(1, 2, 3, 5, 6, 7)), int(match[4], 16)

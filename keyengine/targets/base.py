@@ -9,7 +9,13 @@ from keyengine.config import Config
 from keyengine.key import KeyChain, Keys, Scope
 
 # No other part of a name has as many hex digits in a row.
-_SAMPLE = b"\xff" * 32
+SAMPLE_HASH = b"\xff" * 32
+
+
+def around_hash(sample: str) -> tuple[str, str]:
+    """The text before and after any hash of a scope, from that scope's name for `SAMPLE_HASH`."""
+    before, _, after = sample.partition(SAMPLE_HASH.hex())
+    return before, after
 
 
 class Shard(NamedTuple):
@@ -46,8 +52,7 @@ class Target(ABC):
     def _spell_all(self, hashes: list[bytes], speller: Callable[[bytes], str]) -> list[str]:
         if not hashes:
             return []
-        # A speller puts the same text around every hash, so one sample tells how to spell all.
-        before, _, after = speller(_SAMPLE).partition(_SAMPLE.hex())
+        before, after = around_hash(speller(SAMPLE_HASH))
         size = len(hashes[0])
         return spell(b"".join(hashes), size, before, after, as_number=self._hash_is_number)
 

@@ -9,7 +9,7 @@ from keyengine.key import ABSENT, SCHEMA, KeyChain, Keys, Scope
 from keyengine.legacy.keys import LegacyKeys
 from keyengine.legacy.lmcache_names import LMCacheScope, dtype_spelling
 from keyengine.request import TAG_PREFIX
-from keyengine.targets.base import Target
+from keyengine.targets.base import SAMPLE_HASH, Target, around_hash
 
 
 class InProcessTarget(Target):
@@ -20,7 +20,8 @@ class InProcessTarget(Target):
         ours = LMCacheScope(
             model_name(scope), scope.world_size, scope.worker_id, dtype, scope.layer
         )
-        return lambda digest: ours.spell(int.from_bytes(digest))
+        before, after = around_hash(ours.spell(int.from_bytes(SAMPLE_HASH)))
+        return lambda digest: f"{before}{digest.hex().lstrip('0') or '0'}{after}"
 
 
 def model_name(scope: Scope) -> str:

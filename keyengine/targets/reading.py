@@ -2,7 +2,7 @@
 
 import re
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -17,6 +17,11 @@ _MODEL_NAME = re.compile(
     r"(?:\.(?P<group>[0-9]{1,9}))?"
 )
 _AFTER_THE_DTYPE = re.compile(r"(?:[^@]*@){5}(.*)", re.DOTALL)
+# With no tags, and no "@" in its model, a name can be read in only one way.
+_USUAL_IN_PROCESS = re.compile(
+    rf"([^@]++@[0-9]{{1,5}}+@[0-9]{{1,5}}+@)({lmcache_names.NUMBER_HASH})"
+    r"(@[0-9a-z_]++(?:@[0-9]++)?)"
+)
 _ANY_SCHEMA = re.compile(r"ke[0-9]+\.[0-9a-f]{16}")
 
 
@@ -40,12 +45,27 @@ def read_name(text: str) -> StoredName | None:
             return None
         scope = key.scope
         return StoredName(SCHEMA, "native", scope.namespace, scope.tenant, scope, key.digest)
+    # A store holds millions of names that differ only in their hash.
+    if usual := _USUAL_IN_PROCESS.fullmatch(text):
+        before, digits, after = usual.groups()
+        if head := _head_around(before, after):
+            return tuple.__new__(StoredName, (*head, int(digits, 16)))
+    return _read_lmcache_name(text)
+
+
+def _read_lmcache_name(text: str) -> StoredName | None:
     parsed = lmcache_names.parse(text) or _parse_behind_prefix(text)
     if parsed is None:
         return None
     inner, chunk_hash = parsed
     head = _all_but_the_hash(inner)
     return None if head is None else StoredName._make((*head, chunk_hash))
+
+
+@lru_cache(maxsize=4096)
+def _head_around(before: str, after: str) -> tuple[Any, ...] | None:
+    sample = _read_lmcache_name(f"{before}0{after}")
+    return sample and sample[:-1]
 
 
 def tags_of(name: str) -> str:

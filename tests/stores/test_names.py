@@ -1,11 +1,13 @@
 """Stored names are a released format. If one of these changes, stored caches miss."""
 
+import random
+
 import pytest
 
 from keyengine import KeyFormatError, Request
 from keyengine.legacy.lmcache_hash import chunk_hasher
 from keyengine.stores import read_name
-from keyengine.targets import lmcache_mp, target_of
+from keyengine.targets import lmcache_mp, reading, target_of
 from support import make_engine
 
 NAMES = {
@@ -67,3 +69,26 @@ def test_layers_never_share_an_mp_name():
         engine.stored_names(keys)
     with pytest.raises(KeyFormatError, match="layer 0"):
         lmcache_mp.address_of(keys, 8)
+
+
+def test_the_quick_reading_of_a_name_is_the_full_one():
+    rng = random.Random(0)
+    models = ["m", "7", "a@b", "a@1", f"ke2.{'0' * 16}._._.3", f"ke3.{'0' * 16}"]
+    numbers = ["0", "1", "1", "01", "99999", "100000", "01000100"]
+    hashes = ["0", "5", "-a1", "-0", "0a", "A", "f" * 64, "f" * 65]
+    dtypes = ["half", "half", "fp8_e4m3", "other", "ab" * 8]
+    tails = ["", "", "@3", "@03", "@a%b", "@3@a%b"]
+    spellings = set()
+    for _ in range(30_000):
+        parts = map(rng.choice, (models, numbers, numbers, hashes, dtypes))
+        text = "@".join(parts) + rng.choice(tails)
+        name = read_name(text)
+        assert name == reading._read_lmcache_name(text), text
+        spellings.add(name and name.spelling)
+    assert spellings == {None, "lmcache-inprocess", "lmcache-mp"}
+
+
+def test_a_scope_that_was_hashed_gives_its_shards_their_own_hash():
+    scope = read_name("m@2@0@1@half").scope
+    assert {scope: "first"}.get(scope.for_shard(1)) is None
+    assert hash(scope.for_shard(1)) == hash(read_name("m@2@1@1@half").scope)
