@@ -1,7 +1,9 @@
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 _Key = TypeVar("_Key", bound=tuple[str, bytes, int, int | None])
+_Facts: TypeAlias = tuple[int, float, str, int]
+_Duplicate: TypeAlias = tuple[str, str, str | None, bool]
 
 def kernels() -> tuple[str, ...]:
     """The SHA-256 kernels that this CPU runs, fastest first."""
@@ -64,3 +66,14 @@ def find_tokens(packed: bytes | bytearray, needle: bytes, start: int, end: int, 
 
 def tuple_step(parent: int, packed: bytes, /) -> int:
     """64-bit CPython's `hash((parent, tokens, ()))`, for a signed 64-bit `parent`."""
+
+def tuple_chain(parent: int, packed: bytes, chunk_size: int, count: int, /) -> list[int]:
+    """`tuple_step` from each of the first `count` chunks to the next. The last may be short."""
+
+def file_facts(folder: int, names: tuple[str, ...], /) -> list[_Facts | None]:
+    """The size, time, version and inode of each regular file. None leaves a name to Python."""
+
+def link_versions(
+    folder: int, descriptors: int, turn: int, wanted: tuple[_Duplicate, ...], /
+) -> list[bool]:
+    """Whether each of up to 128 was linked, with `turn` locked. False leaves one to Python."""

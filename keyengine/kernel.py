@@ -11,9 +11,10 @@ except ImportError:
     native = None  # type: ignore[assignment]
 
 _FUNCTIONS = {
-    *("kernels", "chain", "chunks", "digest_rows", "row_keys", "tuple_step"),
+    *("kernels", "chain", "chunks", "digest_rows", "row_keys", "tuple_step", "tuple_chain"),
     *("pack_buffer", "pack_ints", "pack_json", "find_tokens"),
     *("last_words", "repeat_each", "spell", "split"),
+    *("file_facts", "link_versions"),
 }
 # An editable install keeps its build when the source is updated.
 if native and not _FUNCTIONS.issubset(dir(native)):

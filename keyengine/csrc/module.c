@@ -58,6 +58,9 @@ static PyMethodDef methods[] = {
     FAST(repeat_each),
     FAST(find_tokens),
     {"tuple_step", ke_tuple_step, METH_VARARGS, NULL},
+    {"tuple_chain", ke_tuple_chain, METH_VARARGS, NULL},
+    {"file_facts", ke_file_facts, METH_VARARGS, NULL},
+    {"link_versions", ke_link_versions, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

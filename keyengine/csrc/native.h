@@ -26,6 +26,9 @@ ke_fast_fn ke_find_tokens;
 PyObject *ke_pack_ints(PyObject *module, PyObject *sequence);
 PyObject *ke_pack_buffer(PyObject *module, PyObject *args);
 PyObject *ke_pack_json(PyObject *module, PyObject *source);
+PyObject *ke_file_facts(PyObject *module, PyObject *args);
+PyObject *ke_link_versions(PyObject *module, PyObject *args);
+PyObject *ke_tuple_chain(PyObject *module, PyObject *args);
 PyObject *ke_tuple_step(PyObject *module, PyObject *args);
 
 #endif

@@ -30,6 +30,10 @@ class LegacyKeys(Sequence[str]):
         self._hashes = hashes
         self._spans = spans
         self._packed = packed_tokens
+        # Before Python 3.12, the first read of a cached property costs more than these copies.
+        if isinstance(hashes, list) and isinstance(spans, list):
+            self.hashes = hashes.copy()
+            self.spans = spans.copy()
 
     @cached_property
     def hashes(self) -> list[ChunkHash]:

@@ -5,7 +5,7 @@ import pickle
 from array import array
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import xxhash
 
@@ -13,7 +13,7 @@ from keyengine.config import LegacyConfig
 from keyengine.errors import ConfigError
 from keyengine.kernel import PACKS_IN_C, native
 from keyengine.legacy.cpython_hash import text_hash, tuple_hash
-from keyengine.request.tokens import unpack
+from keyengine.request.tokens import TOKEN_BYTES, unpack
 
 ChunkHash: TypeAlias = int | bytes  # an int in-process, bytes on the MP path
 
@@ -23,6 +23,18 @@ _UNSET_SEED = "vllm-none-hash"
 class ChunkHasher(NamedTuple):
     root: ChunkHash
     step: Callable[[Any, bytes], ChunkHash]  # (parent, packed tokens)
+
+    def chain(self, parent: Any, packed: bytes, chunk_size: int, count: int) -> list[ChunkHash]:
+        """The hashes of the first `count` chunks of `packed`."""
+        step = self.step
+        if PACKS_IN_C and step is native.tuple_step:
+            return cast(list[ChunkHash], native.tuple_chain(parent, packed, chunk_size, count))
+        size = chunk_size * TOKEN_BYTES
+        hashes = []
+        for at in range(0, count * size, size):
+            parent = step(parent, packed[at : at + size])
+            hashes.append(parent)
+        return hashes
 
 
 def chunk_hasher(profile: LegacyConfig) -> ChunkHasher:

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from msgspec.structs import replace
@@ -45,7 +46,8 @@ class LegacySchema:
         self.separator = pack(config.separator) if config.separator and not self._is_mp else b""
 
     def scope(self, request: Request) -> LMCacheScope:
-        return replace(self._scope, suffix=self._suffix(request))
+        suffix = self._suffix(request)
+        return replace(self._scope, suffix=suffix) if suffix else self._scope
 
     def keys(self, request: Request, schema: int) -> LegacyKeys:
         packed = PlaceholderSubstitution.rewrite(request, schema)
@@ -59,22 +61,16 @@ class LegacySchema:
         return LegacyKeys(schema, self.scope(request), hashes, spans, packed)
 
     def chunks(self, start: int, end: int) -> list[tuple[int, int]]:
-        size = self.chunk_size
-        return [(at, min(at + size, end)) for at in range(start, end, size)]
+        return list(pairwise([*range(start, end, self.chunk_size), end]))
 
     def link(self, parent: ChunkHash, packed: bytes, count: int) -> list[ChunkHash]:
         """The hashes of the first `count` chunks of `packed`."""
-        step = self.hasher.step
-        size = self.chunk_size * TOKEN_BYTES
-        hashes = []
-        for at in range(0, count * size, size):
-            parent = step(parent, packed[at : at + size])
-            hashes.append(parent)
-        return hashes
+        return self.hasher.chain(parent, packed, self.chunk_size, count)
 
     def _suffix(self, request: Request) -> str:
         if not self._is_mp:
-            return "".join([f"@{name}%{value}" for name, value in request.tags.items()])
+            tags = request.tags
+            return "".join([f"@{name}%{value}" for name, value in tags.items()]) if tags else ""
         if request.cache_salt and not is_mp_salt(request.cache_salt):
             raise IdentityError(
                 f"an LMCache MP server rejects this cache_salt: it takes {_LONGEST_MP_SALT} "

@@ -9,14 +9,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from itertools import chain
-from operator import itemgetter
+from operator import attrgetter
 from pathlib import Path
+from typing import TypeAlias
 
 from keyengine._util.batches import batched
 from keyengine.stores.base import LISTING_BATCH, CopyOutcome, Room, Store, check_name
 from keyengine.stores.directory_names import FS, LOCAL_DISK, file_name, forms_of, recognise_file
-from keyengine.stores.directory_reader import DirectoryReader, entry_of
-from keyengine.stores.files import Duplicate, Duplicator
+from keyengine.stores.directory_reader import DirectoryReader
+from keyengine.stores.files import Duplicator, FileFacts, facts_of, usual_facts
 from keyengine.stores.reader import Entry
 from keyengine.targets import StoredName
 
@@ -24,11 +25,29 @@ _OWN_FOLDER = ".keyengine"
 _STAGING = "staging"
 _SORTED_AT_ONCE = 250_000  # about 50 MB of names
 
+_Found: TypeAlias = tuple[Entry, StoredName | None]
+
 
 def _may_link(source: Entry) -> bool:
     # The fs backends rename a new file over the old, which leaves a link as it was. Local disk
     # writes into the old file.
     return source.form != LOCAL_DISK
+
+
+def _regular(file: str, facts: FileFacts) -> _Found:
+    name, form, known = recognise_file(file)
+    entry = tuple.__new__(Entry, (name, form) + facts)  # noqa: RUF005 (a third of the usual time)
+    return entry, known if entry.size else None
+
+
+def _any_kind(folder: int, file: str) -> _Found | None:
+    try:
+        info = os.lstat(file, dir_fd=folder)
+    except FileNotFoundError:
+        return None
+    if stat.S_ISREG(info.st_mode):
+        return _regular(file, facts_of(info))
+    return None if file == _OWN_FOLDER else (Entry(file, "", 0), None)
 
 
 class DirectoryStore(DirectoryReader, Store):
@@ -59,28 +78,20 @@ class DirectoryStore(DirectoryReader, Store):
         return chain.from_iterable(map(self.describe, self.listing()))
 
     def listing(self) -> Iterator[list[str]]:
-        with self._failing("list"), os.scandir(self._root) as items:
-            files = ((item.inode(), item.name) for item in items)
-            for window in batched(files, _SORTED_AT_ONCE):
+        with self._opened("list") as folder, os.scandir(folder) as items:
+            for window in batched(items, _SORTED_AT_ONCE):
                 # A folder lists in hash order. Its inodes are read and written faster in their own.
-                window.sort(key=itemgetter(0))
-                yield from batched((name for _, name in window), LISTING_BATCH)
+                window.sort(key=os.DirEntry.inode)
+                yield from batched(map(attrgetter("name"), window), LISTING_BATCH)
                 window.clear()
 
-    def describe(self, batch: list[str]) -> list[tuple[Entry, StoredName | None]]:
-        found: list[tuple[Entry, StoredName | None]] = []
+    def describe(self, batch: list[str]) -> list[_Found]:
         with self._opened("list") as folder:
-            for file in batch:
-                try:
-                    info = os.lstat(file, dir_fd=folder)
-                except FileNotFoundError:
-                    continue
-                if stat.S_ISREG(info.st_mode):
-                    name, form, known = recognise_file(file)
-                    found.append((entry_of(name, form, info), known if info.st_size else None))
-                elif file != _OWN_FOLDER:
-                    found.append((Entry(file, "", 0), None))
-        return found
+            found = [
+                _regular(file, facts) if facts else _any_kind(folder, file)
+                for file, facts in zip(batch, usual_facts(folder, batch), strict=True)
+            ]
+        return list(filter(None, found))
 
     def reopener(self) -> Callable[[], Store] | None:
         return partial(DirectoryStore, self._root) if type(self) is DirectoryStore else None
@@ -97,7 +108,7 @@ class DirectoryStore(DirectoryReader, Store):
     def copy(self, moves: Sequence[tuple[Entry, str]]) -> list[CopyOutcome]:
         staging = f"{_OWN_FOLDER}/{_STAGING}-{secrets.token_hex(8)}"
         wanted = [
-            Duplicate(
+            (
                 file_name(source.name, source.form),
                 file_name(name, self.copy_form(source, name)),
                 source.version,

@@ -10,15 +10,11 @@ from pathlib import Path
 
 from keyengine.errors import StoreError
 from keyengine.stores.directory_names import file_name, forms_of
-from keyengine.stores.files import version_of
+from keyengine.stores.files import facts_of
 from keyengine.stores.reader import Entry, StoreReader
 
 _ABSENT = (errno.ENOENT, errno.ENAMETOOLONG)
 _FULL = (errno.ENOSPC, errno.EDQUOT)
-
-
-def entry_of(name: str, form: str, info: os.stat_result) -> Entry:
-    return Entry(name, form, info.st_size, info.st_mtime, version_of(info), info.st_ino)
 
 
 class DirectoryReader(StoreReader):
@@ -82,7 +78,7 @@ def _exists(folder: int, name: str) -> bool:
 def _find(folder: int, name: str, forms: Iterable[str]) -> Entry | None:
     for form in forms:
         if info := _stat_of_entry(folder, file_name(name, form)):
-            return entry_of(name, form, info)
+            return Entry(name, form, *facts_of(info))
     return None
 
 

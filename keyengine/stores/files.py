@@ -6,23 +6,44 @@ import os
 import shutil
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
+from typing import TypeAlias
 
 from msgspec import Struct
 
 from keyengine._util.batches import batched
+from keyengine.kernel import PACKS_IN_C, native
 from keyengine.stores.base import CopyOutcome
 
 _CANNOT_LINK = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS)
 _FICLONE = 0x40049409
 _OPEN_AT_ONCE = 128  # half of the least limit on open files that a system has by default
-_GONE = -1  # in place of a descriptor
+_NOT_OPEN = -1  # in place of a descriptor
+
+FileFacts: TypeAlias = tuple[int, float, str, int]  # the last four fields of an `Entry`
+DuplicateFields: TypeAlias = tuple[str, str, str | None, bool]
 
 
 def version_of(info: os.stat_result) -> str:
     return f"{info.st_size}:{info.st_mtime_ns}"
+
+
+def facts_of(info: os.stat_result) -> FileFacts:
+    return info.st_size, info.st_mtime, version_of(info), info.st_ino
+
+
+def usual_facts(folder: int, files: list[str]) -> list[FileFacts | None]:
+    """Those of regular files. None says nothing of a file."""
+    return native.file_facts(folder, tuple(files)) if PACKS_IN_C else [None] * len(files)
+
+
+def _try_to_open(path: str, folder: int) -> int:
+    try:
+        return os.open(path, os.O_RDONLY, dir_fd=folder)
+    except OSError:
+        return _NOT_OPEN
 
 
 class Duplicate(Struct, gc=False):
@@ -40,55 +61,37 @@ class Duplicator:
     def __init__(self, folder: int, staging: str) -> None:
         self._folder = folder
         self._staging = staging
-        self._descriptors: int | None = None
-        with suppress(OSError):  # a system without /proc copies
-            self._descriptors = os.open("/proc/self/fd", os.O_RDONLY)
+        self._descriptors = _try_to_open("/proc/self/fd", folder)  # a system without it copies
+        self._turn = _try_to_open(os.path.dirname(staging), folder)
 
-    def duplicate(self, wanted: Iterable[Duplicate]) -> list[CopyOutcome]:
+    def duplicate(self, wanted: Iterable[DuplicateFields]) -> list[CopyOutcome]:
         return list(chain.from_iterable(map(self._duplicate_few, batched(wanted, _OPEN_AT_ONCE))))
 
-    def _duplicate_few(self, wanted: list[Duplicate]) -> list[CopyOutcome]:
-        opened: list[int] = []
-        try:
-            originals = [self._open(each, opened) for each in wanted]
-            with self._turn_to_link():
-                linked = list(map(self._link, wanted, originals))
-            return [
-                outcome or self._copy(each, original)
-                for outcome, each, original in zip(linked, wanted, originals, strict=True)
-            ]
-        finally:
-            for descriptor in opened:
-                os.close(descriptor)
+    def _duplicate_few(self, wanted: list[DuplicateFields]) -> list[CopyOutcome]:
+        linked = [False] * len(wanted)
+        if PACKS_IN_C and self._descriptors != _NOT_OPEN:
+            linked = native.link_versions(self._folder, self._descriptors, self._turn, (*wanted,))
+        return [
+            "copied" if is_linked else self._duplicate_one(Duplicate(*fields))
+            for fields, is_linked in zip(wanted, linked, strict=True)
+        ]
 
-    def _open(self, wanted: Duplicate, opened: list[int]) -> int:
-        """The descriptor of the wanted version."""
+    def _duplicate_one(self, wanted: Duplicate) -> CopyOutcome:
         try:
             original = os.open(wanted.source, os.O_RDONLY, dir_fd=self._folder)
         except FileNotFoundError:
-            return _GONE
-        opened.append(original)
-        info = os.fstat(original)
-        return original if info.st_size and version_of(info) == wanted.version else _GONE
-
-    @contextmanager
-    def _turn_to_link(self) -> Iterator[None]:
-        """The kernel makes one link at a time in a folder, and the processes that wait spin.
-
-        Taking turns lets them sleep. It guards nothing, so it may fail.
-        """
-        with ExitStack() as held:
-            with suppress(OSError):
-                turn = os.open(os.path.dirname(self._staging), os.O_RDONLY, dir_fd=self._folder)
-                held.callback(os.close, turn)
-                fcntl.flock(turn, fcntl.LOCK_EX)
-            yield
+            return "gone"
+        try:
+            info = os.fstat(original)
+            if not info.st_size or version_of(info) != wanted.version:
+                return "gone"
+            return self._link(wanted, original) or self._copy(wanted, original)
+        finally:
+            os.close(original)
 
     def _link(self, wanted: Duplicate, original: int) -> CopyOutcome | None:
         """None if the bytes must be copied."""
-        if original == _GONE:
-            return "gone"
-        if not wanted.may_link or self._descriptors is None:
+        if not wanted.may_link or self._descriptors == _NOT_OPEN:
             return None
         try:
             # The open file is linked, not its name, which a writer may be replacing now.
@@ -158,5 +161,6 @@ class Duplicator:
         return True
 
     def close(self) -> None:
-        if self._descriptors is not None:
-            os.close(self._descriptors)
+        for descriptor in (self._descriptors, self._turn):
+            if descriptor != _NOT_OPEN:
+                os.close(descriptor)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from array import array
+from functools import partial
 
 import pytest
 
@@ -85,6 +86,22 @@ def test_the_tuple_step_is_python_s_hash(native):
         for count in (0, 1, 2, 257):
             ids = (2**32 - 1, *(rng.getrandbits(32) for _ in range(256)))[:count]
             assert native.tuple_step(parent, native.pack_ints(ids)) == hash((parent, ids, ()))
+
+
+@pytest.mark.parametrize("chunk_size", [1, 3, 16])
+def test_the_tuple_chain_is_python_s_hash_of_each_chunk(native, chunk_size):
+    rng = random.Random(3)
+    for length in range(10 * chunk_size):
+        ids = tuple(rng.getrandbits(32) for _ in range(length))
+        hashes = [-(2**63)]
+        for at in range(0, length, chunk_size):
+            hashes.append(hash((hashes[-1], ids[at : at + chunk_size], ())))
+        root, *expected = hashes
+        chain = partial(native.tuple_chain, root, native.pack_ints(ids), chunk_size)
+        for count in range(len(expected) + 1):
+            assert chain(count) == expected[:count]
+        with pytest.raises(ValueError, match="do not fill"):
+            chain(len(expected) + 1)
 
 
 @pytest.mark.parametrize(("index", "name"), KERNELS)

@@ -25,6 +25,7 @@ KILLED = """
 import os, signal, sys
 from redis.connection import Connection
 from keyengine.cli.main import main
+from keyengine.kernel import native
 operation, _, left = sys.argv.pop(1).rpartition(":")
 left = int(left)
 def counted(function):
@@ -37,6 +38,10 @@ def counted(function):
     return call
 for name in ("link", "unlink", "replace", "fsync"):
     setattr(os, name, counted(getattr(os, name)))
+def link_one_by_one(folder, descriptors, turn, wanted):
+    return [link_in_c(folder, descriptors, turn, (each,))[0] for each in wanted]
+if native:
+    link_in_c, native.link_versions = counted(native.link_versions), link_one_by_one
 Connection.send_packed_command = counted(Connection.send_packed_command)
 if operation:
     from botocore.client import BaseClient
