@@ -2,7 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from msgspec import Struct
 
 from keyengine import KeyEngine, Keys, LegacyKeys, Request, RequestError
 from keyengine.logs import LogEntry
@@ -14,13 +16,13 @@ TO_SCHEMA = 2
 Substitution = Literal["0", "none"]  # with 16 bits of each media id, or none
 
 
-class Chains(NamedTuple):
+class Chains(Struct):
     """What a re-key needs of a record, be it a whole request or its keys."""
 
     old: LegacyKeys
     new: Keys | None
     doubt: str  # why the entries past `new` get no name
-    may_use_legacy: bool
+    may_use_legacy: Callable[[], bool]
     has_media: bool
     lora_has_no_digest: bool
     weaker: Callable[[Substitution], LegacyKeys | None]
@@ -53,11 +55,14 @@ def of_request(engine: KeyEngine, entry: LogEntry) -> Chains | None:
         old = engine.legacy_keys(request)
     except RequestError:
         return None
-    sound_until, doubt = lost_media(request, old.schema) or (len(request.tokens), "no_schema_2_key")
-    try:
-        may_use_legacy = not entry.has_embeds and engine.lost_by_legacy_key(request) is None
-    except RequestError:
-        may_use_legacy = False
+    lost = lost_media(request, old.schema) if request.mm else None
+    sound_until, doubt = lost or (len(request.tokens), "no_schema_2_key")
+
+    def may_use_legacy() -> bool:
+        try:
+            return not entry.has_embeds and engine.lost_by_legacy_key(request) is None
+        except RequestError:
+            return False
 
     def weaker(substitution: Substitution) -> LegacyKeys:
         return engine.legacy_keys(request if substitution == "0" else request.replace(mm=()), 0)
@@ -85,7 +90,7 @@ def of_keys(engine: KeyEngine, entry: LogEntry) -> Chains | None:
         old,
         None if entry.has_embeds else keyed.keys(engine, sound_until),
         doubt,
-        may_use_legacy=not entry.has_embeds and keyed.lost is None,
+        may_use_legacy=lambda: not entry.has_embeds and keyed.lost is None,
         has_media=keyed.has_media,
         lora_has_no_digest=keyed.lora_has_no_digest,
         weaker=lambda substitution: keyed.legacy_keys(engine, substitution),
@@ -95,9 +100,10 @@ def of_keys(engine: KeyEngine, entry: LogEntry) -> Chains | None:
 def record(context: Context, ledger: Ledger, entry: LogEntry, chains: Chains) -> None:
     is_clean = context.engine.clean_for_matches
     old = chains.old
-    vouched = context.trust_log or (is_clean and chains.may_use_legacy)
+    is_declared = is_clean and chains.may_use_legacy()
+    vouched = context.trust_log or is_declared
     ledger.record(old, chains.new, vouched=vouched, doubt=chains.doubt)
-    if is_clean and not chains.may_use_legacy and (old.schema == 1 or not chains.has_media):
+    if is_clean and not is_declared and (old.schema == 1 or not chains.has_media):
         context.note(
             "WARNING: legacy.clean_for declares that no request reached the store whose identity a "
             "legacy key loses, but the log shows some. One that bypassed shows what stock nodes "
@@ -111,7 +117,7 @@ def record(context: Context, ledger: Ledger, entry: LogEntry, chains: Chains) ->
             "The log names adapters without a digest. Their entries are keyed by name, and an "
             f"engine that passes digests will never hit them: {fix}."
         )
-    if entry.output_unknown and not chains.may_use_legacy and parts_in_its_tail(entry, old):
+    if entry.output_unknown and not chains.may_use_legacy() and parts_in_its_tail(entry, old):
         context.note(
             "WARNING: the log lacks what its requests generated, and some have identity that "
             "begins after their last whole chunk. If the stock nodes stored generated tokens "

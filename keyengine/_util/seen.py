@@ -1,6 +1,6 @@
 """A simulated, unbounded cache whose memory is bounded: it spills to a temporary database."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Self
 
@@ -39,6 +39,27 @@ class SeenKeys:
     def add(self, key: bytes, value: bytes) -> None:
         self._hold(self._recent, key, value)
 
+    def find_each(self, keys: Iterable[bytes]) -> list[bytes | None]:
+        find = self._recent.get if self._spilled is None else self.find
+        return list(map(find, keys))
+
+    def add_new(self, keys: Sequence[bytes], values: Sequence[bytes]) -> list[bytes]:
+        """Add the keys that are absent, with values of one length. Gives what each key has now."""
+        if self._spilled is not None:
+            return list(map(self._add_if_new, keys, values))
+        recent = self._recent
+        before = len(recent)
+        held = list(map(recent.setdefault, keys, values))
+        if added := len(recent) - before:
+            self._count(added * len(values[0]))
+        return held
+
+    def _add_if_new(self, key: bytes, value: bytes) -> bytes:
+        held = self.find(key)
+        if held is None:
+            self.add(key, value)
+        return value if held is None else held
+
     def get(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
         """The values of those of `keys` that are present."""
         return {key: value for key in keys if (value := self.find(key)) is not None}
@@ -49,7 +70,10 @@ class SeenKeys:
 
     def _hold(self, table: dict[bytes, bytes], key: bytes, value: bytes) -> None:
         table[key] = value
-        self._value_bytes += len(value)
+        self._count(len(value))
+
+    def _count(self, value_bytes: int) -> None:
+        self._value_bytes += value_bytes
         held = len(self._recent) + len(self._read_back)
         if held < self._most_in_memory and self._value_bytes < _MOST_VALUE_BYTES:
             return

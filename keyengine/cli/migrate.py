@@ -118,6 +118,7 @@ def _rekeying(function: Callable[[], None]) -> click.Command:
             if logs is not None:
                 logs.progress = show
                 logs.edges = True
+                logs.stays_cached = False  # it would push the store's inodes out
                 entries = logs.once()
             method = getattr(migration, function.__name__)
             report = method(entries, trust_log=trust_log, lora_digests=digests)

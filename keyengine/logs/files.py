@@ -16,6 +16,7 @@ from keyengine.logs.framing import frames
 from keyengine.logs.reader import open_log
 
 STANDARD_INPUT = "-"
+_UNCACHED_AT_ONCE = 32 << 20
 
 
 class InputFile:
@@ -85,6 +86,15 @@ class InputFile:
     def close(self) -> None:
         if self._kept is not None:
             self._kept.close()
+
+
+def uncache(stream: IO[bytes], since: int) -> int:
+    """Let the kernel forget what was read of a file. Gives the position for the next `since`."""
+    length = (stream.tell() - since) // _UNCACHED_AT_ONCE * _UNCACHED_AT_ONCE
+    if length > 0 and sys.platform == "linux":
+        with suppress(OSError):  # it is only advice
+            os.posix_fadvise(stream.fileno(), since, length, os.POSIX_FADV_DONTNEED)
+    return since + length
 
 
 def find_files(names: Iterable[str]) -> list[InputFile]:

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import NamedTuple, Self
 
 from keyengine.logs.entry import LogEntry
-from keyengine.logs.files import InputFile, find_files
+from keyengine.logs.files import InputFile, find_files, uncache
 from keyengine.logs.gaps import Continuity
 from keyengine.logs.reader import count_records, read_entries
 from keyengine.logs.records import RecordParser
@@ -30,6 +30,8 @@ class Logs:
         self.block_size = block_size
         # Whether to give the gaps "earlier" and "unclosed" too, which most live logs have.
         self.edges = False
+        # Whether what has been read may stay in the kernel's cache, and push other files out of it.
+        self.stays_cached = True
         # Called with the stage, how much is done, and how much there is if that is known.
         self.progress: Callable[[str, int, int | None], None] = lambda stage, done, total: None
 
@@ -89,7 +91,7 @@ class _Pass:
         logs = self._logs
         source = file.name if len(logs.files) > 1 else None
         parser = RecordParser(logs.ignore_fields, logs.block_size, source, self._continuity)
-        reported = 0
+        reported = uncached = 0
         with file.open() as stream:
             for count, entry in enumerate(read_entries(stream, parser)):
                 if count % _ENTRIES_BETWEEN_REPORTS == 0:
@@ -97,6 +99,8 @@ class _Pass:
                     self._done += position - reported
                     reported = position
                     logs.progress("reading the log", self._done, self._total)
+                    if not logs.stays_cached and file.size:
+                        uncached = uncache(stream, since=uncached)
                 yield entry
 
     def gaps(self) -> Iterator[LogEntry]:

@@ -1,7 +1,8 @@
 """Weighs a log, the store's memory of earlier ones, and the times of the store's entries."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import compress
 from math import inf
 from typing import NamedTuple
 
@@ -9,13 +10,15 @@ from msgspec.structs import replace
 
 from keyengine._util.batches import batched
 from keyengine.engine import KeyEngine
+from keyengine.key import Scope
+from keyengine.legacy.lmcache_names import LMCacheScope
 from keyengine.migration.coverage import Coverage, Standing
 from keyengine.migration.deployment import Flatten, LegacyShare
 from keyengine.migration.evidence import Evidence, Page, Sighting
-from keyengine.migration.findings import Backing, Claim, Findings
+from keyengine.migration.findings import Backing, Claim, Findings, tenant_of
 from keyengine.migration.journal import Journal, Promotion
 from keyengine.migration.script import Verdict
-from keyengine.migration.spool import Spool
+from keyengine.migration.spool import Spool, from_rows
 from keyengine.migration.testimony import Testimony
 from keyengine.stores import Entry
 from keyengine.targets import StoredName, read_name, target_of
@@ -56,10 +59,7 @@ class Case:
         self._engine = engine
         self.share = LegacyShare(engine, flatten)
         self.target = target_of(engine.config)
-        scope = engine.scope
-        self._speller = lru_cache(maxsize=4096)(
-            lambda tenant, *at: self.target.speller(replace(scope, tenant=tenant).for_shard(*at))
-        )
+        self._speller = lru_cache(maxsize=4096)(self._new_speller)
         self.findings = Findings()
         self.testimony = Testimony(self.findings)
         self.coverage = Coverage()
@@ -114,10 +114,10 @@ class Case:
         if self.coverage.has_limits:
             # An entry that is evicted by now may still be what a later chunk was computed on.
             for sightings in self._recalled:
-                for sighting in sightings:
+                claims = self.findings.claims([each.entry for each in sightings])
+                standings = self.coverage.standings([each.written for each in sightings])
+                for sighting, claim, standing in zip(sightings, claims, standings, strict=True):
                     self._remembered.set(_key_of(sighting))
-                    claim = self.findings.claim(sighting.entry)
-                    standing = self.coverage.standing(sighting.written)
                     if reason := _doubt(standing, sighting.written, claim):
                         unshown.give(sighting.entry, reason)
             for sightings in batched(self._sight(batches), _ITEMS_A_PAGE):
@@ -129,15 +129,15 @@ class Case:
 
     def _sight(self, batches: Iterable[Batch]) -> Iterator[Sighting]:
         for batch in batches:
-            for (entry, _), found in zip(batch, self.share.ids_of(batch), strict=True):
-                written = entry.modified
-                standing = self.coverage.standing(written)
-                if found is None or standing.is_after:
+            own = self.share.select(batch)
+            times = [entry.modified for entry, _ in own.entries]
+            facts = (own.ids, times, self.coverage.standings(times), self.findings.claims(own.ids))
+            for found, written, standing, claim in zip(*facts, strict=True):
+                if standing.is_after:
                     continue
                 if written is None:
                     self._may_be_anyone_s |= standing.gap == "unknown_writer"
                     continue
-                claim = self.findings.claim(found)
                 if reason := _doubt(standing, written, claim):
                     self.findings.unshown.give(found, reason)
                 if reason or claim is None:
@@ -154,50 +154,73 @@ class Case:
 
     def judge(self, batch: Batch) -> list[Verdict]:
         self.any_judged |= bool(batch)
-        return [
-            _OTHER_DEPLOYMENT if found is None else self._verdict(entry, name, found)
-            for (entry, name), found in zip(batch, self.share.ids_of(batch), strict=True)
-        ]
+        own = self.share.select(batch)
+        verdicts = self._verdicts(own.entries, own.ids)
+        if len(verdicts) == len(batch):
+            return verdicts
+        rest = iter(verdicts)
+        return [next(rest) if is_own else _OTHER_DEPLOYMENT for is_own in own.is_own]
 
-    def _verdict(self, entry: Entry, name: StoredName, found: bytes) -> Verdict:
+    def _verdicts(self, batch: Batch, ids: list[bytes]) -> list[Verdict]:
         findings = self.findings
-        claim = findings.claim(found)
-        flaw = findings.flaws.why(found)
+        times = [entry.modified for entry, _ in batch]
+        claims = findings.claims(ids)
+        flaws = findings.flaws.why_each(ids)
+        unshown = findings.unshown.why_each(ids)
+        standings = self.coverage.standings(times)
+        reasons = list(map(self._refusal, ids, claims, flaws, unshown, times, standings))
+        new_names = [
+            self._new_name(name, claim) if claim and reason is None else None
+            for (_, name), claim, reason in zip(batch, claims, reasons, strict=True)
+        ]
+        return from_rows(Verdict, zip(new_names, reasons, strict=True))
+
+    def _refusal(
+        self,
+        entry: bytes,
+        claim: Claim | None,
+        flaw: str | None,
+        unshown: str | None,
+        written: float | None,
+        standing: Standing,
+    ) -> str | None:
+        """Why the entry gets no new name."""
         if claim is None or not claim.hash:
-            reason = flaw or findings.hints.why(found)
+            reason = flaw or self.findings.hints.why(entry)
             self.any_matched |= reason is not None
-            return Verdict(reason=reason or "not_in_log")
+            return reason or "not_in_log"
         self.any_matched = True
         if flaw is not None:
-            return Verdict(reason=flaw)
+            return flaw
         if not claim.backing:
-            return Verdict(reason="not_vouched")
-        written = entry.modified
-        standing = self.coverage.standing(written)
+            return "not_vouched"
         if standing.is_after:
-            return Verdict(reason="newer_than_log")
+            return "newer_than_log"
         if claim.backing == _BY_THE_LOG:
-            if doubt := findings.unshown.why(found) or _doubt(standing, written, claim):
-                return Verdict(reason=doubt)
+            if doubt := unshown or _doubt(standing, written, claim):
+                return doubt
             if written is None or written < claim.sure_from:
                 self.undated += 1
-                self.undated_contested += findings.contested.get(found) is not None
-        return Verdict(self._new_name(name, claim))
+                self.undated_contested += self.findings.contested.get(entry) is not None
+        return None
+
+    def _new_speller(self, owner: bytes, old: Scope | LMCacheScope) -> Callable[[bytes], str]:
+        scope = replace(self._engine.scope, tenant=tenant_of(owner))
+        return self.target.speller(scope.for_shard(old.worker_id, old.layer, old.group))
 
     def _new_name(self, old: StoredName, claim: Claim) -> str:
-        shard = old.scope
-        spell = self._speller(claim.tenant, shard.worker_id, shard.layer, shard.group)
-        return spell(claim.hash)
+        return self._speller(claim.owner, old.scope)(claim.hash)
 
     def _revisit(self, promotions: Iterable[Promotion]) -> Iterator[_Earlier]:
         known = [(made, name) for made in promotions if (name := read_name(made.source))]
         sources = [(Entry(made.source, made.source_form, 0), name) for made, name in known]
-        for (made, name), found in zip(known, self.share.ids_of(sources), strict=True):
-            if found is not None:
-                claim = self.findings.claim(found)
-                claim = claim if claim and claim.hash else None
-                has_other_name = claim is not None and self._new_name(name, claim) != made.target
-                yield _Earlier(made, found, claim, has_other_name)
+        own = self.share.select(sources)
+        claims = self.findings.claims(own.ids)
+        facts = zip(compress(known, own.is_own), own.ids, claims, strict=True)
+        for (made, name), found, any_claim in facts:
+            claim = any_claim if any_claim and any_claim.hash else None
+            has_other_name = claim is not None and self._new_name(name, claim) != made.target
+            yield _Earlier(made, found, claim, has_other_name)
 
     def contradicted(self, promotions: Sequence[Promotion]) -> list[Promotion]:
         """Those that there is evidence against. That a log is silent or short is none."""

@@ -148,11 +148,14 @@ class Coverage:
     def has_limits(self) -> bool:
         return bool(self._covered or self._unknown or self._absent)
 
-    def standing(self, written: float | None) -> Standing:
+    def standings(self, times: Iterable[float | None]) -> list[Standing]:
         """None stands for any time. It is asked for each entry, so the answers are in a table."""
-        if written is None:
-            return self._of_any_time
-        return self._standings[bisect_right(self._changes, written)]
+        table = self._table
+        changes = self._changes
+        return [
+            self._of_any_time if time is None else table[bisect_right(changes, time)]
+            for time in times
+        ]
 
     @cached_property
     def _of_any_time(self) -> Standing:
@@ -166,7 +169,7 @@ class Coverage:
         return sorted(set(filter(isfinite, times)))
 
     @cached_property
-    def _standings(self) -> list[Standing]:
+    def _table(self) -> list[Standing]:
         return [
             Standing(time > self._end > -inf, self._gap(time), self._outside(time))
             for time in [-inf, *self._changes]

@@ -5,12 +5,14 @@ holds for every chunk before it: KV computed on top of a wrong hit is wrong too.
 """
 
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
+from itertools import repeat
 from math import inf
 
 from msgspec import Struct
 
+from keyengine._util.digests import split
 from keyengine._util.seen import SeenKeys
 from keyengine.migration.coverage import CLOCK_SECONDS, earliest_write
 from keyengine.migration.evidence import MARK_BYTES, Witness
@@ -23,9 +25,10 @@ _NO_TENANT = bytes(12)
 # A claim is packed as its mark, then this, then its tenant and its hash.
 _TERMS = struct.Struct("<Bdd")  # backing, earliest, sure_from
 _MARK = slice(MARK_BYTES)
-_TENANT = slice(MARK_BYTES + _TERMS.size, MARK_BYTES + _TERMS.size + len(_NO_TENANT))
-_NAME = slice(_TENANT.start, None)
-_HASH = slice(_TENANT.stop, None)
+_NAME = slice(MARK_BYTES + _TERMS.size, None)
+_BEFORE_THE_HASH = struct.Struct(f"<{MARK_BYTES}xBdd{len(_NO_TENANT)}s")
+_unpack_claim: Callable[[bytes], tuple[int, float, float, bytes]] = _BEFORE_THE_HASH.unpack_from
+_HASH = slice(_BEFORE_THE_HASH.size, None)
 
 
 class Backing(IntEnum):
@@ -42,8 +45,12 @@ class Claim(Struct, gc=False):
     backing: int
     earliest: float  # none of them wrote before; -inf if one has no time
     sure_from: float  # the same with no allowance for long requests; inf if none has a time
-    tenant: str | None
+    owner: bytes  # see `tenant_of`
     hash: bytes  # as `Target.hashes` gives it; empty unless the present log names the entry
+
+
+def tenant_of(owner: bytes) -> str | None:
+    return None if owner == _NO_TENANT else owner.hex()
 
 
 class Notes:
@@ -72,6 +79,9 @@ class Reasons(Notes):
     def why(self, entry: bytes) -> str | None:
         reason = self._table.find(self._prefix + entry) if self.count else None
         return None if reason is None else reason.decode()
+
+    def why_each(self, entries: Sequence[bytes]) -> list[str | None]:
+        return list(map(self.why, entries)) if self.count else [None] * len(entries)
 
     def give(self, entry: bytes, reason: str) -> None:
         if self.get(entry) is None:
@@ -117,43 +127,36 @@ class Findings:
     def hear(
         self,
         witness: Witness,
-        hashes: Iterable[bytes] = (),
+        hashes: Sequence[bytes] = (),
         tenant: str | None = None,
         backing: Backing = Backing.NONE,
     ) -> None:
         """Count `witness` as a possible writer. Only with `hashes` can it give new names."""
-        find = self._table.find
-        add = self._table.add
         began = witness.ended if witness.started is None else witness.started
         earliest = earliest_write(witness.started, witness.ended)
         sure_from = inf if began is None else began - CLOCK_SECONDS
         terms = _TERMS.pack(backing, earliest, sure_from)
         owner = _NO_TENANT if tenant is None else bytes.fromhex(tenant)
-        marks = witness.marks
-        names = iter(hashes)
-        for at, entry in zip(range(0, len(marks), MARK_BYTES), witness.entries, strict=False):
-            mark = marks[at : at + MARK_BYTES]
-            name = next(names, b"")
-            earlier = find(entry)
-            if earlier is None:
-                add(entry, b"".join((mark, terms, owner, name)))
-            elif earlier[_MARK] != mark:
-                self.flaws.give(entry, "ambiguous_writer")
-            elif (joined := _joined(earlier, backing, earliest, sure_from)) != earlier:
-                add(entry, joined)
-        for entry in witness.entries[len(marks) // MARK_BYTES :]:
+        marks = split(witness.marks, MARK_BYTES)
+        between = terms + owner
+        claims = list(map(between.join, zip(marks, hashes or repeat(b""), strict=False)))
+        held = self._table.add_new(witness.entries, claims)
+        if held != claims:
+            for entry, mark, earlier in zip(witness.entries, marks, held, strict=False):
+                if not earlier.startswith(mark):
+                    self.flaws.give(entry, "ambiguous_writer")
+                elif (joined := _joined(earlier, backing, earliest, sure_from)) != earlier:
+                    self._table.add(entry, joined)
+        for entry in witness.entries[len(marks) :]:
             self.flaws.give(entry, witness.doubt)
         for entry, reason in witness.suspects:
             self.flaws.give(entry, reason)
 
-    def claim(self, entry: bytes) -> Claim | None:
-        packed = self._table.find(entry)
-        if packed is None:
-            return None
-        backing, earliest, sure_from = _TERMS.unpack_from(packed, MARK_BYTES)
-        owner = packed[_TENANT]
-        tenant = None if owner == _NO_TENANT else owner.hex()
-        return Claim(backing, earliest, sure_from, tenant, packed[_HASH])
+    def claims(self, entries: Iterable[bytes]) -> list[Claim | None]:
+        return [
+            Claim(*_unpack_claim(packed), packed[_HASH]) if packed else None
+            for packed in self._table.find_each(entries)
+        ]
 
     def contest(self, bypassed: Witness, *, only_unshown: bool) -> None:
         """A stock node would have let this request write, and the log may not cover that node."""

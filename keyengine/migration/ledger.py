@@ -1,7 +1,8 @@
 """Who addressed each legacy entry, by the log: the judge that a re-keying script fills."""
 
 from collections.abc import Iterator, Sequence
-from itertools import repeat, takewhile
+from itertools import repeat, starmap, takewhile
+from operator import itemgetter, lt
 
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError
@@ -11,7 +12,7 @@ from keyengine.legacy.layer_order import check_layer_order
 from keyengine.legacy.lmcache_hash import check_recomputable
 from keyengine.logs import LogEntry
 from keyengine.migration.case import Case
-from keyengine.migration.deployment import Flatten, entry_id
+from keyengine.migration.deployment import Flatten, entry_ids
 from keyengine.migration.evidence import MARK_BYTES, Witness
 from keyengine.migration.findings import Backing
 from keyengine.migration.logged import hides_identity, is_carried, loaded, spellings, witness_id
@@ -22,6 +23,8 @@ from keyengine.stores import Entry, Store
 from keyengine.stores.directory_names import flattened_in_files
 from keyengine.stores.s3_names import FLAT, object_key
 from keyengine.targets import StoredName
+
+_mark_of = itemgetter(slice(MARK_BYTES))
 
 
 def _flattened_anywhere(text: str) -> dict[str, str]:
@@ -164,16 +167,16 @@ def case_of(judge: object) -> Case | None:
 
 def _without_empty(old: LegacyKeys) -> LegacyKeys:
     """LMCache gives keys even to empty segments."""
-    kept = [index for index, (start, end) in enumerate(old.spans) if start < end]
-    if len(kept) == len(old.spans):
+    if all(starmap(lt, old.spans)):
         return old
+    kept = [index for index, (start, end) in enumerate(old.spans) if start < end]
     hashes = [old.hashes[index] for index in kept]
     spans = [old.spans[index] for index in kept]
     return LegacyKeys(old.schema, old.scope, hashes, spans, old.packed_tokens)
 
 
 def _ids(old: LegacyKeys, suffix: str) -> list[bytes]:
-    return list(map(entry_id, old.hashes, repeat(suffix)))
+    return entry_ids(old.hashes, repeat(suffix))
 
 
 def _agreeing(old: list[tuple[int, int]], new: list[tuple[int, int]]) -> int:
@@ -185,6 +188,4 @@ def _agreeing(old: list[tuple[int, int]], new: list[tuple[int, int]]) -> int:
 def _marks(new: Keys | None, count: int) -> bytes:
     if new is None or not count:
         return b""
-    digests = new.digests
-    size = len(digests) // len(new)
-    return b"".join([digests[at : at + MARK_BYTES] for at in range(0, count * size, size)])
+    return b"".join(map(_mark_of, new.digest_list()[:count]))

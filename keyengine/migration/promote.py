@@ -9,7 +9,7 @@ from keyengine._util.batches import batched
 from keyengine.migration.journal import PAGE_SIZE, Journal, Promotion, encode_page
 from keyengine.migration.reports import Report
 from keyengine.migration.script import Judge
-from keyengine.migration.spool import as_rows, from_rows
+from keyengine.migration.spool import Columns, as_columns, from_columns, from_rows
 from keyengine.migration.survey import Survey
 from keyengine.migration.workers import Workers
 from keyengine.stores import Entry, Store
@@ -22,17 +22,20 @@ Move: TypeAlias = tuple[Entry, str]
 # Each page of the journal waits for the disk, so a large store gets larger ones.
 _PAGES_OF_A_LARGE_STORE = 32
 _LARGEST_PAGE = 5000
+# The runner judges on while the workers are slow, and they copy on while it waits for the disk.
+_BYTES_AHEAD = 48 << 20
 
 
 class Moves(list[Move]):
-    """One page. It goes to a worker, so it pickles as plain tuples."""
+    """One page. It goes to a worker, so it pickles as columns."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _moves_from, (as_rows([source for source, _ in self]), [name for _, name in self])
+        sources = as_columns([source for source, _ in self])
+        return _moves_from, (sources, [name for _, name in self])
 
 
-def _moves_from(sources: list[tuple[Any, ...]], names: list[str]) -> Moves:
-    return Moves(zip(from_rows(Entry, sources), names, strict=True))
+def _moves_from(sources: Columns, names: list[str]) -> Moves:
+    return Moves(zip(from_columns(Entry, sources), names, strict=True))
 
 
 class _Result(NamedTuple):
@@ -120,7 +123,8 @@ class Promoter:
                 yield page
 
         report = self._report
-        for result, corrected_page in self._workers.map(_copy, journalled()):
+        for result, corrected_page in self._workers.map(_copy, journalled(), _BYTES_AHEAD):
+            before_page()  # the workers may be far behind the journal
             record = listed.popleft()
             if corrected_page is not None:
                 journal.rewrite(record, corrected_page)

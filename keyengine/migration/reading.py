@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 
 from msgspec.structs import replace
 
+from keyengine._util.batches import batched
 from keyengine.engine import KeyEngine
 from keyengine.errors import ConfigError, MigrationError, quote
 from keyengine.logs import LogEntry
@@ -13,6 +15,7 @@ from keyengine.migration.spool import Spool
 
 _MOST_ERRORS_SHOWN = 20
 _RECORDS_OF_A_LONG_LOG = 500
+_READ_AHEAD = 16  # so that the parser stays in the CPU's caches
 EDGES = ("earlier", "unclosed")  # the gaps before and after a node's records
 
 
@@ -64,7 +67,7 @@ class Reading:
 
     def _first_pass(self) -> Iterator[LogEntry]:
         report = self._report
-        for entry in self._log:
+        for entry in chain.from_iterable(batched(self._log, _READ_AHEAD)):
             if _is_unreadable(entry):
                 self._count_unreadable(entry)
                 continue

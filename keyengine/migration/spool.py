@@ -7,18 +7,23 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import repeat
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from keyengine.errors import KeyEngineError
 
 _Item = TypeVar("_Item")
 _Record = TypeVar("_Record", bound=tuple[Any, ...])
+Columns: TypeAlias = list[tuple[Any, ...]]
 _LENGTH = struct.Struct("<Q")
 
 
-def as_rows(records: Iterable[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
-    """Plain tuples, which pickle ten times as fast as named ones."""
-    return list(map(tuple, records))
+def as_columns(records: Iterable[tuple[Any, ...]]) -> Columns:
+    """A tuple for each field, which pickles many times as fast as named tuples do."""
+    return list(zip(*records, strict=True))
+
+
+def from_columns(kind: type[_Record], columns: Columns) -> list[_Record]:
+    return from_rows(kind, zip(*columns, strict=True))
 
 
 def from_rows(kind: type[_Record], rows: Iterable[tuple[Any, ...]]) -> list[_Record]:

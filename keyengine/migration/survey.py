@@ -2,13 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
 
-from keyengine.migration.spool import Spool, as_rows, from_rows
+from keyengine.migration.spool import Columns, Spool, as_columns, from_columns
 from keyengine.stores import Entry, Store
 from keyengine.targets import StoredName
-
-_Rows: TypeAlias = list[tuple[Any, ...]]
 
 
 @dataclass
@@ -25,7 +22,7 @@ class Survey:
     def __init__(self, schema: int, namespace: str) -> None:
         self._schema = schema
         self._namespace = namespace
-        self._batches: Spool[tuple[_Rows, _Rows]] = Spool()
+        self._batches: Spool[tuple[Columns, Columns]] = Spool()
         self.totals = Totals()
 
     def fill(self, store: Store, is_cancelled: Callable[[], bool] = lambda: False) -> Totals:
@@ -37,7 +34,7 @@ class Survey:
             found = store.describe(listed)
             entries = [entry for entry, name in found if name and name.schema == schema]
             names = [name for _, name in found if name and name.schema == schema]
-            self._batches.append((as_rows(entries), as_rows(names)))
+            self._batches.append((as_columns(entries), as_columns(names)))
             totals.entries += len(entries)
             totals.copy_bytes += sum(map(store.copy_cost, entries))
             if len(entries) < len(found):
@@ -48,7 +45,8 @@ class Survey:
 
     def __iter__(self) -> Iterator[list[tuple[Entry, StoredName]]]:
         for entries, names in self._batches:
-            yield list(zip(from_rows(Entry, entries), from_rows(StoredName, names), strict=True))
+            pairs = zip(from_columns(Entry, entries), from_columns(StoredName, names), strict=True)
+            yield list(pairs)
 
     def close(self) -> None:
         self._batches.close()

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 from collections import deque
@@ -39,8 +40,8 @@ def _end_with_runner() -> None:
     os._exit(1)
 
 
-def _run(task: Callable[[Store, Any], Any], job: object) -> Any:
-    return task(_store, job)
+def _run(task: Callable[[Store, Any], Any], pickled_job: bytes) -> Any:
+    return task(_store, pickle.loads(pickled_job))
 
 
 def _fill_survey() -> Totals:
@@ -84,19 +85,21 @@ class Workers:
         survey.totals = survey.fill(self._store) if scan is None else _result(scan)
 
     def map(
-        self, task: Callable[[Store, _Job], _Result], jobs: Iterable[_Job]
+        self, task: Callable[[Store, _Job], _Result], jobs: Iterable[_Job], bytes_ahead: int = 0
     ) -> Iterator[_Result]:
-        """The results, in order. Only a few jobs are taken ahead."""
+        """The results, in order. A few jobs are taken ahead, or more up to `bytes_ahead`."""
         if self._pool is None:
             yield from (task(self._store, job) for job in jobs)
             return
         running: deque[Future[_Result]] = deque()
         for job in jobs:
+            pickled = pickle.dumps(job, pickle.HIGHEST_PROTOCOL)  # it waits in less memory so
             try:
-                running.append(self._pool.submit(_run, task, job))
+                running.append(self._pool.submit(_run, task, pickled))
             except BrokenExecutor:
                 raise _died() from None
-            if len(running) >= self._processes * _JOBS_A_PROCESS:
+            most = max(self._processes * _JOBS_A_PROCESS, bytes_ahead // len(pickled))
+            while running and (len(running) >= most or running[0].done()):
                 yield _result(running.popleft())
         yield from map(_result, running)
 

@@ -108,3 +108,21 @@ def test_a_command_does_not_feed_on_its_own_output(tmp_path):
     with log.open("ab") as output:
         done = subprocess.run(command("convert", tmp_path), stdout=output, stderr=subprocess.PIPE)
     assert done.returncode == 2 and b"an input too" in done.stderr and log.read_bytes() == before
+
+
+@pytest.mark.parametrize("stays_cached", [True, False])
+def test_the_kernel_may_forget_what_was_read_of_a_long_log(tmp_path, monkeypatch, stays_cached):
+    path = timed(tmp_path / "log", *range(1, 5001))
+    forgotten = []
+    advise = os.posix_fadvise
+
+    def noted(descriptor, start, length, advice):
+        advise(descriptor, start, length, advice)
+        forgotten.extend(range(start, start + length))
+
+    monkeypatch.setattr("keyengine.logs.files._UNCACHED_AT_ONCE", 4096)
+    monkeypatch.setattr(os, "posix_fadvise", noted)
+    logs = Logs([str(path)])
+    logs.stays_cached = stays_cached
+    assert numbers_in(logs.once()) == list(range(1, 5001))
+    assert forgotten == list(range(0 if stays_cached else os.path.getsize(path) // 4096 * 4096))

@@ -178,3 +178,12 @@ def test_keys_of_one_hash_stay_apart_on_disk_and_the_last_value_holds():
             seen.add(b"a", value)
             assert seen.find(b"a") == value
         assert seen.find(Colliding(b"b")) is None
+
+
+@pytest.mark.parametrize("most_in_memory", [1, 3, 100])
+def test_only_new_keys_are_added_whether_or_not_the_old_have_spilled(most_in_memory):
+    with SeenKeys(most_in_memory) as seen:
+        assert seen.add_new([b"a", b"b", b"a"], [b"1", b"2", b"3"]) == [b"1", b"2", b"1"]
+        assert seen.add_new([b"c", b"b", b"d"], [b"4", b"5"]) == [b"4", b"2"]
+        assert seen.add_new([b"a", b"c"], [b"6", b"7"]) == [b"1", b"4"]
+        assert seen.find_each([b"a", b"b", b"c", b"d"]) == [b"1", b"2", b"4", None]
