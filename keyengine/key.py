@@ -216,7 +216,8 @@ class Keys(Sequence[CacheEngineKey]):
 
     def digest_list(self, start: int = 0) -> list[bytes]:
         """The digest of every key from number `start` on."""
-        return split(self._digests_of(check_position("start", start), len(self)), self._size)
+        first = check_position("start", start)
+        return split(self._digests_of(first, len(self)) if first else self.digests, self._size)
 
     def event_hashes(self) -> list[int]:
         """For every key, the integer that names its block in vLLM's KV events.

@@ -56,7 +56,7 @@ def of_request(engine: KeyEngine, entry: LogEntry) -> Chains | None:
     except RequestError:
         return None
     lost = lost_media(request, old.schema) if request.mm else None
-    sound_until, doubt = lost or (len(request.tokens), "no_schema_2_key")
+    sound_until, doubt = lost or (None, "no_schema_2_key")
 
     def may_use_legacy() -> bool:
         try:
@@ -161,15 +161,17 @@ def suspect_weaker_keys(context: Context, ledger: Ledger, chains: Chains) -> Non
     ledger.suspect(narrow, beside=old, doubt="media_16_bit", firmly=firmly)
 
 
-def keys_before(engine: KeyEngine, request: Request, old: LegacyKeys, limit: int) -> Keys | None:
+def keys_before(
+    engine: KeyEngine, request: Request, old: LegacyKeys, limit: int | None
+) -> Keys | None:
     """The schema 2 keys of the longest prefix within `limit` tokens that is not refused.
 
     One odd image must not cost every other request the system prompt that they share with it.
     """
 
-    def attempt(cut: int) -> Keys | None:
+    def attempt(cut: int | None) -> Keys | None:
         prefix = request
-        if cut < len(request.tokens):
+        if cut is not None and cut < len(request.tokens):
             media = [item for item in request.mm if item.offset < cut]
             prefix = request.replace(tokens=request.tokens[:cut], mm=media)
         try:
@@ -179,6 +181,7 @@ def keys_before(engine: KeyEngine, request: Request, old: LegacyKeys, limit: int
 
     if (keys := attempt(limit)) is not None:
         return keys
-    cuts = [end for _, end in old.spans if end < limit]
+    refused = len(request.tokens) if limit is None else limit
+    cuts = [end for _, end in old.spans if end < refused]
     accepted = bisect_left(cuts, True, key=lambda cut: attempt(cut) is None)
     return attempt(cuts[accepted - 1]) if accepted else None

@@ -77,6 +77,9 @@ static void take(duplicate *wanted, int descriptor) {
 }
 
 static int link_open_file(int folder, int descriptors, const duplicate *wanted) {
+    /* The short way needs Linux 6.10 or a privilege. Without them it gives ENOENT. */
+    if (!linkat(wanted->descriptor, "", folder, wanted->target, AT_EMPTY_PATH))
+        return 1;
     char digits[16] = {0};
     const char *number = spell_before(digits + sizeof digits - 1, (unsigned)wanted->descriptor);
     return !linkat(descriptors, number, folder, wanted->target, AT_SYMLINK_FOLLOW);

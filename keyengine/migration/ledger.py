@@ -100,10 +100,11 @@ class Ledger:
         if not entries:
             return
         named = 0 if new is None or hides_identity(logged) else _agreeing(spans, new.spans)
+        digests = [] if new is None else new.digest_list()
         witness = Witness(
             witness_id(logged, entries, end_of(spans)),
             entries,
-            _marks(new, named),
+            b"".join(map(_mark_of, digests[:named])),
             doubt,
             [(each, "ambiguous_writer") for other in lookalikes for each in _ids(old, other)],
             logged.bypassed,
@@ -183,9 +184,3 @@ def _agreeing(old: list[tuple[int, int]], new: list[tuple[int, int]]) -> int:
     if old == new:
         return len(old)
     return sum(takewhile(bool, map(tuple.__eq__, old, new)))
-
-
-def _marks(new: Keys | None, count: int) -> bytes:
-    if new is None or not count:
-        return b""
-    return b"".join(map(_mark_of, new.digest_list()[:count]))

@@ -15,7 +15,7 @@ from keyengine.migration.spool import Spool
 
 _MOST_ERRORS_SHOWN = 20
 _RECORDS_OF_A_LONG_LOG = 500
-_READ_AHEAD = 16  # so that the parser stays in the CPU's caches
+_READ_AHEAD = 32  # so that the parser stays in the CPU's caches
 EDGES = ("earlier", "unclosed")  # the gaps before and after a node's records
 
 

@@ -4,28 +4,22 @@ import fcntl
 import os
 import secrets
 import shutil
-import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from itertools import chain
-from operator import attrgetter
 from pathlib import Path
-from typing import TypeAlias
 
 from keyengine._util.batches import batched
 from keyengine.stores.base import LISTING_BATCH, CopyOutcome, Room, Store, check_name
-from keyengine.stores.directory_names import FS, LOCAL_DISK, file_name, forms_of, recognise_file
+from keyengine.stores.directory_listing import OWN_FOLDER, describe_files, in_inode_order
+from keyengine.stores.directory_names import FS, LOCAL_DISK, file_name, forms_of
 from keyengine.stores.directory_reader import DirectoryReader
-from keyengine.stores.files import Duplicator, FileFacts, facts_of, usual_facts
+from keyengine.stores.files import Duplicator
 from keyengine.stores.reader import Entry
 from keyengine.targets import StoredName
 
-_OWN_FOLDER = ".keyengine"
 _STAGING = "staging"
-_SORTED_AT_ONCE = 250_000  # about 50 MB of names
-
-_Found: TypeAlias = tuple[Entry, StoredName | None]
 
 
 def _may_link(source: Entry) -> bool:
@@ -34,26 +28,10 @@ def _may_link(source: Entry) -> bool:
     return source.form != LOCAL_DISK
 
 
-def _regular(file: str, facts: FileFacts) -> _Found:
-    name, form, known = recognise_file(file)
-    entry = tuple.__new__(Entry, (name, form) + facts)  # noqa: RUF005 (a third of the usual time)
-    return entry, known if entry.size else None
-
-
-def _any_kind(folder: int, file: str) -> _Found | None:
-    try:
-        info = os.lstat(file, dir_fd=folder)
-    except FileNotFoundError:
-        return None
-    if stat.S_ISREG(info.st_mode):
-        return _regular(file, facts_of(info))
-    return None if file == _OWN_FOLDER else (Entry(file, "", 0), None)
-
-
 class DirectoryStore(DirectoryReader, Store):
     @property
     def _own(self) -> Path:
-        return Path(self._root, _OWN_FOLDER)
+        return Path(self._root, OWN_FOLDER)
 
     def put(self, name: str, payload: bytes) -> None:
         check_name(name)
@@ -79,19 +57,11 @@ class DirectoryStore(DirectoryReader, Store):
 
     def listing(self) -> Iterator[list[str]]:
         with self._opened("list") as folder, os.scandir(folder) as items:
-            for window in batched(items, _SORTED_AT_ONCE):
-                # A folder lists in hash order. Its inodes are read and written faster in their own.
-                window.sort(key=os.DirEntry.inode)
-                yield from batched(map(attrgetter("name"), window), LISTING_BATCH)
-                window.clear()
+            yield from batched(chain.from_iterable(in_inode_order(items)), LISTING_BATCH)
 
-    def describe(self, batch: list[str]) -> list[_Found]:
+    def describe(self, batch: list[str]) -> list[tuple[Entry, StoredName | None]]:
         with self._opened("list") as folder:
-            found = [
-                _regular(file, facts) if facts else _any_kind(folder, file)
-                for file, facts in zip(batch, usual_facts(folder, batch), strict=True)
-            ]
-        return list(filter(None, found))
+            return describe_files(folder, batch)
 
     def reopener(self) -> Callable[[], Store] | None:
         return partial(DirectoryStore, self._root) if type(self) is DirectoryStore else None
@@ -106,7 +76,7 @@ class DirectoryStore(DirectoryReader, Store):
         return (source.form or FS) if "@" in name else ""
 
     def copy(self, moves: Sequence[tuple[Entry, str]]) -> list[CopyOutcome]:
-        staging = f"{_OWN_FOLDER}/{_STAGING}-{secrets.token_hex(8)}"
+        staging = f"{OWN_FOLDER}/{_STAGING}-{secrets.token_hex(8)}"
         wanted = [
             (
                 file_name(source.name, source.form),

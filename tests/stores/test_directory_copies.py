@@ -132,5 +132,5 @@ def test_what_is_no_regular_file_is_no_entry(store, tmp_path):
 
 
 def test_a_listing_longer_than_its_sorted_window_has_each_file_once(store, monkeypatch):
-    monkeypatch.setattr("keyengine.stores.directory._SORTED_AT_ONCE", 7)
+    monkeypatch.setattr("keyengine.stores.directory_listing._SORTED_BYTES", 1000)
     assert sorted(entry.name for entry, _ in store.scan()) == sorted(map(source, range(FILES)))
