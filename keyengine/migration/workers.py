@@ -93,7 +93,7 @@ class Workers:
             return
         running: deque[Future[_Result]] = deque()
         for job in jobs:
-            pickled = pickle.dumps(job, pickle.HIGHEST_PROTOCOL)  # it waits in less memory so
+            pickled = pickle.dumps(job, pickle.HIGHEST_PROTOCOL)  # smaller while it waits
             try:
                 running.append(self._pool.submit(_run, task, pickled))
             except BrokenExecutor:
