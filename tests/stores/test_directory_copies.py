@@ -1,5 +1,6 @@
 """A directory lists and links many files at a time, in C and in Python alike."""
 
+import errno
 import fcntl
 import os
 
@@ -60,6 +61,19 @@ def test_each_move_of_a_long_page_gets_its_own_outcome(store, moves, tmp_path):
     assert open_files() == before
     for number, outcome in enumerate(expected):
         assert store.get(target(number)) == (None if outcome == "gone" else b"kv %d" % number)
+
+
+def test_a_full_disk_leaves_no_file_open_and_no_turn_taken(store, moves, monkeypatch):
+    def full(*arguments, **options):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = open_files()
+    with monkeypatch.context() as patch, pytest.raises(StoreError, match="No space"):
+        patch.setattr(files, "PACKS_IN_C", False)  # it reports no error, and calls no os.link
+        patch.setattr(os, "link", full)
+        store.copy(moves)
+    assert open_files() == before
+    assert store.copy(moves) == ["copied"] * FILES
 
 
 def test_a_failed_link_leaves_no_file_open_and_no_turn_taken(store, moves, tmp_path):
