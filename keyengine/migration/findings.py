@@ -23,10 +23,11 @@ _MOST_IN_MEMORY = 1_250_000
 _TIME = struct.Struct("<d")
 _NO_TENANT = bytes(12)
 # A claim is packed as its mark, then this, then its tenant and its hash.
-_TERMS = struct.Struct("<Bdd")  # backing, earliest, sure_from
+_TERM_CODES = "Bdd"  # backing, earliest, sure_from
+_TERMS = struct.Struct(f"<{_TERM_CODES}")
 _MARK = slice(MARK_BYTES)
 _NAME = slice(MARK_BYTES + _TERMS.size, None)
-_BEFORE_THE_HASH = struct.Struct(f"<{MARK_BYTES}xBdd{len(_NO_TENANT)}s")
+_BEFORE_THE_HASH = struct.Struct(f"<{MARK_BYTES}x{_TERM_CODES}{len(_NO_TENANT)}s")
 _unpack_claim: Callable[[bytes], tuple[int, float, float, bytes]] = _BEFORE_THE_HASH.unpack_from
 _HASH = slice(_BEFORE_THE_HASH.size, None)
 

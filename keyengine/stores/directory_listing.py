@@ -22,7 +22,7 @@ Found: TypeAlias = tuple[Entry, StoredName | None]
 def in_inode_order(items: Iterable[os.DirEntry[str]]) -> Iterator[list[str]]:
     """The names, in runs of near inodes, which are read and written faster together.
 
-    A folder lists in hash order. A run is held as one text, in a quarter of a list's memory.
+    A folder lists in hash order. A run is held as one text, in less memory than a list.
     """
     runs: defaultdict[int, bytearray] = defaultdict(bytearray)
     held = 0
@@ -53,7 +53,7 @@ def describe_files(folder: int, files: list[str]) -> list[Found]:
 
 def _regular(file: str, facts: FileFacts) -> Found:
     name, form, known = recognise_file(file)
-    entry = tuple.__new__(Entry, (name, form, *facts))  # half the time of the class's own
+    entry = tuple.__new__(Entry, (name, form, *facts))  # quicker than the class's own
     return entry, known if entry.size else None
 
 

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable
 from functools import singledispatch
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from keyengine._util.digests import repeat_each
 from keyengine.config import Config, LegacyConfig
@@ -26,15 +26,11 @@ class MPTarget(Target):
     def hashes(self, keys: Keys) -> list[bytes]:
         if self._is_blake3:
             return self._blake3_hashes(keys)
-        tokens = carrier_tokens(keys, self._config.chunk_size)
-        size = self._config.chunk_size * TOKEN_BYTES
-        parent, step = self._server_hasher
-        hashes = []
-        for at in range(0, len(tokens), size):
-            parent = step(parent, tokens[at : at + size])
-            assert isinstance(parent, bytes)
-            hashes.append(parent)
-        return hashes
+        size = self._config.chunk_size
+        hasher = self._server_hasher
+        hashes = hasher.chain(hasher.root, carrier_tokens(keys, size), size, len(keys))
+        assert all(isinstance(each, bytes) for each in hashes)
+        return cast(list[bytes], hashes)
 
     def _blake3_hashes(self, keys: Keys) -> list[bytes]:
         """The server reads tokens as big-endian. Turning the digests spares turning each chunk."""
